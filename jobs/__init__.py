@@ -1,0 +1,1 @@
+"""One file per command. Each function is both the command and the Python call."""

@@ -1,0 +1,83 @@
+"""The command line. Options and help come from each job's signature and docstring."""
+
+import errno
+import json
+import os
+import signal
+import sys
+from collections.abc import Sequence
+from typing import Annotated
+
+from cyclopts import App, CycloptsError, Parameter
+
+import vistaray
+from vistaray.models.errors import InputError, VistarayError
+from vistaray.pipelines.storage import redacted
+
+VERBS = ("demo", "train", "tune", "compare", "extract", "evaluate", "predict", "explain", "index", "search", "promote", "store", "import_")
+
+
+def _app() -> App:
+    app = App(
+        "vistaray",
+        help=vistaray.__doc__,
+        version=vistaray.__version__,
+        default_parameter=Parameter(negative=(), consume_multiple=False),
+        help_format="plaintext",
+        result_action="return_value",
+    )
+    for place, name in enumerate(VERBS):
+        app.command(getattr(vistaray, name), name.rstrip("_"), sort_key=place)
+
+    @app.meta.default
+    def launch(
+        *words: Annotated[str, Parameter(show=False, allow_leading_hyphen=True)],
+        as_json: Annotated[bool, Parameter("--json", help="Print the result as one JSON object.")] = False,
+    ) -> None:
+        job, arguments, _ = app.parse_args(words, exit_on_error=False, print_error=False)
+        # Whatever a library or child process prints must not land in the result.
+        sys.stdout.flush()
+        stdout = os.dup(1)
+        if job.__module__.startswith("vistaray"):
+            os.dup2(2, 1)
+        try:
+            result = job(*arguments.args, **arguments.kwargs)
+        finally:
+            sys.stdout.flush()
+            os.dup2(stdout, 1)
+            os.close(stdout)
+        if result is not None:
+            print(json.dumps(result.to_dict()) if as_json else result)
+
+    return app
+
+
+def run(words: Sequence[str]) -> int:
+    """The exit status: 2 for wrong input, 1 for another failure, 130 if interrupted."""
+    try:
+        _app().meta(words, exit_on_error=False, print_error=False)
+        return 0
+    except (InputError, CycloptsError) as error:
+        status, message = 2, str(error)
+    except VistarayError as error:
+        status, message = 1, str(error)
+    except OSError as error:
+        status, message = 2 if isinstance(error, FileNotFoundError | IsADirectoryError | NotADirectoryError) else 1, str(error)
+        if error.errno in (errno.ENOSPC, errno.EDQUOT):
+            message = (
+                f"The disk is full ({error.filename}). Finished work is kept: free some space, "
+                "perhaps with `vistaray store prune`, and run the same command again."
+            )
+    except KeyboardInterrupt:
+        status, message = 130, "Interrupted. The same command carries on from what was finished."
+    print(f"vistaray: {redacted(message)}", file=sys.stderr)
+    if "--json" in words:
+        print(json.dumps({"error": redacted(message)}))
+    return status
+
+
+def main() -> None:
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # as `ray job stop` sends
+    status = run(sys.argv[1:])
+    sys.stdout.flush()
+    sys.exit(status)

@@ -1,0 +1,50 @@
+"""vistaray compare"""
+
+from dataclasses import dataclass
+from typing import Unpack
+
+from vistaray.jobs.options import ModelName, Table, TrainOptions, at_least_one, request_of, verb
+from vistaray.jobs.results import Block, Result
+from vistaray.jobs.train import DryRun, train
+
+
+@dataclass(repr=False)
+class Comparison(Result):
+    run_id: str
+    rows: dict[str, int]
+    seeds: int
+    split: str
+    variants: dict[str, dict[str, dict[str, float]]]  # variant, score, then "mean" and "std"
+    markdown: str
+    seconds: dict[str, float]
+
+    def blocks(self) -> list[Block]:
+        scored = f"{self.rows[self.split]:,} {self.split} rows"
+        return [self.markdown, f"Percent on {scored}: mean ± standard deviation over {self.seeds} seed(s)."]
+
+
+@verb
+def compare(
+    model: ModelName, table: Table, *, seeds: int = 3, dry_run: bool = False, **options: Unpack[TrainOptions]
+) -> Comparison | DryRun:
+    """Train the paper's variants and our controls, and print their table. The preset is paper unless you name one.
+
+    Args:
+        model: vistanet or dman.
+        table: As for train.
+        seeds: Runs of each variant.
+        dry_run: Only check the table, as train does.
+    """
+    from vistaray.pipelines.console import Stopwatch
+
+    watch, request = Stopwatch(), request_of(model, table, options, preset="paper")
+    at_least_one(seeds=seeds)
+    if dry_run:
+        return train(model, table, dry_run=True, **options)
+
+    from vistaray.pipelines.training.comparison import compare_variants
+    from vistaray.pipelines.training.job import Job
+
+    with Job(request, watch, "compare") as job, watch.stage("train"):
+        table_of_scores = compare_variants(job, seeds)
+    return Comparison(job.run.id, job.prepared.report["rows"], seeds, **table_of_scores, seconds=watch.seconds())

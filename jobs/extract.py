@@ -1,0 +1,40 @@
+"""vistaray extract"""
+
+from dataclasses import dataclass
+from typing import Unpack
+
+from vistaray.jobs.options import Table, TableOptions, reading_of, store_of, verb
+from vistaray.jobs.results import Block, Result, counted
+from vistaray.models.config import DINOV2_SMALL
+
+
+@dataclass(repr=False)
+class Extraction(Result):
+    photos: dict[str, int]
+    seconds: dict[str, float]
+
+    def blocks(self) -> list[Block]:
+        return [f"Photos: {counted(self.photos)}, in {self.seconds['total']:.0f} s."]
+
+
+@verb
+def extract(
+    table: Table, *, backbone: str = DINOV2_SMALL, image_size: int | None = None, half_precision: bool = False, **options: Unpack[TableOptions]
+) -> Extraction:
+    """Encode a table's photos into the feature store, ahead of training.
+
+    Args:
+        table: Any table with photos. Regions are kept too, unless it is one of reviews.
+        backbone: Any timm model.
+        image_size: The side that photos are resized to (the backbone's own; 168 for DINOv2).
+        half_precision: Use bfloat16 on CPUs that have it, as the fast preset does.
+    """
+    from vistaray.pipelines.console import Stopwatch
+    from vistaray.pipelines.inputs.settings import build_config
+
+    watch, store, reading = Stopwatch(), store_of(options, written=True), reading_of(options)
+    settings = {"backbone": backbone, "image_size": image_size, "half_precision": half_precision}
+    config = build_config("dman", settings)  # these three mean the same to both models
+    from vistaray.pipelines.features.tables import extract_table
+
+    return Extraction(extract_table(table, config, store, reading, watch), watch.seconds())

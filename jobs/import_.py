@@ -1,0 +1,67 @@
+"""vistaray import"""
+
+from collections import Counter
+from dataclasses import dataclass
+from typing import Literal, Unpack
+
+from vistaray.jobs.options import Place, Table, TableOptions, reading_of, verb
+from vistaray.jobs.results import Block, Result, counted
+from vistaray.models.errors import InputError, suggest
+from vistaray.pipelines.process import lasting
+
+DataSet = Literal["yelp-vistanet", "mvsa", "nus-wide", "mirflickr", "pascal-voc"]
+
+
+@dataclass(repr=False)
+class Import(Result):
+    table: str
+    rows: int
+    splits: dict[str, int]
+    next: str
+
+    def blocks(self) -> list[Block]:
+        splits = f" ({counted(self.splits)})" if self.splits else ""
+        return [f"Wrote {self.rows:,} rows{splits} to {self.table}. Next:", f"  {self.next}"]
+
+
+@verb
+def import_(
+    dataset: DataSet, source: Place, destination: Place, *, tags: Table | None = None, **options: Unpack[TableOptions]
+) -> Import:
+    """Turn a public data set, as its authors ship it, into a table. The photos stay where they are.
+
+    Args:
+        dataset: Which set it is.
+        source: The folder that it was unpacked into.
+        destination: A folder for the table, or a .jsonl file.
+        tags: For pascal-voc, which has none of its own: a table of `id` and `tags`.
+    """
+    import shlex
+
+    import pyarrow as pa
+
+    from vistaray.pipelines.importers import flickr, pascal, reviews
+    from vistaray.pipelines.importers.source import Source
+    from vistaray.pipelines.outputs import writer_for
+
+    readers = {
+        "yelp-vistanet": ("vistanet", reviews.yelp),
+        "mvsa": ("vistanet", reviews.mvsa),
+        "nus-wide": ("dman", flickr.nus_wide),
+        "mirflickr": ("dman", flickr.mirflickr),
+        "pascal-voc": ("dman", lambda files: pascal.pascal_voc(files, tags, reading_of(options))),
+    }
+    if dataset not in readers:
+        raise InputError(f"There is no data set {dataset!r}. {suggest(dataset, readers)}")
+    if tags is not None and dataset != "pascal-voc":
+        raise InputError("--tags is for pascal-voc.")
+    model, read = readers[dataset]
+    path = lasting(destination, "DESTINATION", spare=tags)
+    path = path if path.endswith(".jsonl") else f"{path}/{'reviews' if model == 'vistanet' else 'photos'}.jsonl"
+    rows = list(read(files := Source(source, dataset)))
+    if not rows:
+        raise InputError(f"{source} holds no usable rows of {dataset}.")
+    files.report()
+    writer_for(path)([rows], pa.schema([]))
+    command = ["vistaray", "train", model, path, *(["--link-by", "owner"] if "owner" in rows[0] else [])]
+    return Import(path, len(rows), dict(Counter(row["split"] for row in rows if "split" in row)), shlex.join(command))

@@ -1,0 +1,43 @@
+"""vistaray.load"""
+
+from typing import TYPE_CHECKING, Any, Unpack
+
+from vistaray.jobs.options import Place, StorageOptions, Table, TableOptions, reading_of, store_of, verb
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+
+class Model:
+    """A model in memory, to predict with many times."""
+
+    def __init__(self, predictor: Any) -> None:
+        self._predictor = predictor
+
+    @verb
+    def predict(self, table: Table, **options: Unpack[TableOptions]) -> "pd.DataFrame":
+        """The rows that `vistaray predict` writes. Relative photo paths in a frame start from the
+        working folder, and the result has the frame's index."""
+        import pandas as pd
+
+        from vistaray.pipelines.inference.tables import table_answers
+
+        predictor, reading = self._predictor, reading_of(options)
+        predictor.allow_private = reading.allow_private_urls
+        parts = table_answers(predictor, table, reading, None)
+        records = [record for answers in parts for record in predictor.records(answers)]
+        index = table.index if isinstance(table, pd.DataFrame) else None
+        return pd.DataFrame(records, index, predictor.schema().names)
+
+    def __repr__(self) -> str:
+        shape, kind = self._predictor.shape, self._predictor.config.model
+        knows = f"classes {shape.classes}" if kind == "vistanet" else f"{len(shape.tags)} tags, {len(shape.labels)} labels"
+        return f"<vistaray {kind} model: {knows}>"
+
+
+@verb
+def load(model: Place, **options: Unpack[StorageOptions]) -> Model:
+    """Load models:/NAME/3, models:/NAME@champion, runs:/ID/model or a folder."""
+    from vistaray.pipelines.inference.tables import open_model
+
+    return Model(open_model(model, store_of(options), reading_of({})))

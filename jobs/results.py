@@ -1,0 +1,61 @@
+"""What a job returns: its JSON keys as attributes, printed alike in a terminal and a notebook."""
+
+import dataclasses
+import html
+import io
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+Grid = Sequence[Sequence[Any]]  # a header, then rows
+Block = str | Grid
+HEADLINE = ("accuracy", "macro_f1", "map", "p_at_50")
+
+
+def _cell(value: Any) -> str:
+    return f"{value:.3f}" if isinstance(value, float) else "" if value is None else str(value)
+
+
+@dataclasses.dataclass(repr=False)
+class Result:
+    def blocks(self) -> Sequence[Block]:
+        raise NotImplementedError
+
+    def to_dict(self) -> dict[str, Any]:
+        return dataclasses.asdict(self)
+
+    def __repr__(self) -> str:
+        from rich import box
+        from rich.console import Console
+        from rich.table import Table
+
+        console = Console(file=(text := io.StringIO()), width=160, markup=False, emoji=False, soft_wrap=True)
+        for block in self.blocks():
+            if isinstance(block, str):
+                console.print(block, highlight=False)
+                continue
+            table = Table(*map(_cell, block[0]), box=box.SIMPLE_HEAD, pad_edge=False)
+            for row in block[1:]:
+                table.add_row(*map(_cell, row))
+            console.print(table)
+        return "\n".join(line.rstrip() for line in text.getvalue().splitlines()).strip("\n")
+
+    def _repr_html_(self) -> str:
+        def line(cells: Sequence[Any], tag: str) -> str:
+            return "<tr>" + "".join(f"<{tag}>{html.escape(_cell(cell))}</{tag}>" for cell in cells) + "</tr>"
+
+        return "".join(
+            f"<pre>{html.escape(block)}</pre>"
+            if isinstance(block, str)
+            else f"<table>{line(block[0], 'th')}{''.join(line(row, 'td') for row in block[1:])}</table>"
+            for block in self.blocks()
+        )
+
+
+def score_grid(rows: Mapping[str, Mapping[str, float]]) -> Grid:
+    present = next(iter(rows.values()))
+    names = HEADLINE[2:] if "map" in present else HEADLINE[:2]
+    return [["", *names], *([title, *(scores[name] for name in names)] for title, scores in rows.items() if scores)]
+
+
+def counted(counts: Mapping[str, Any]) -> str:
+    return ", ".join(f"{count:,} {name}" for name, count in counts.items())

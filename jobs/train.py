@@ -1,0 +1,101 @@
+"""vistaray train"""
+
+import os
+import shlex
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, Literal, Unpack, overload
+
+from vistaray.jobs.options import DEFAULT_STORAGE, ModelName, Table, TrainOptions, request_of, verb
+from vistaray.jobs.results import Block, Result, counted, score_grid
+
+if TYPE_CHECKING:
+    from vistaray.pipelines.training.request import Request
+
+
+@dataclass(repr=False, kw_only=True)
+class Training(Result):
+    model_uri: str
+    alias: str
+    run_id: str
+    rows: dict[str, int]
+    photos: dict[str, int]
+    leaks: dict[str, int]
+    metrics: dict[str, dict[str, float]]
+    baseline: dict[str, float]
+    best_epoch: int
+    seconds: dict[str, float]
+    next: list[str]
+    text: dict[str, int] = field(default_factory=dict)
+    links: dict[str, int] = field(default_factory=dict)
+
+    def blocks(self) -> list[Block]:
+        trivial = "random ranking" if "map" in self.baseline else "commonest class"
+        return [
+            f"Rows: {counted(self.rows)}. Photos: {counted(self.photos)}.",
+            score_grid(self.metrics | {f"baseline: {trivial}": self.baseline}),
+            f"Registered {self.model_uri} as {self.alias}, after {self.seconds['total']:.0f} s. Next:",
+            *(f"  {command}" for command in self.next),
+        ]
+
+
+@dataclass(repr=False, kw_only=True)
+class DryRun(Result):
+    rows: dict[str, int]
+    classes: dict[str, int]
+    leaks: dict[str, int]
+    photos: dict[str, int]
+    seconds: dict[str, float]
+    tags: int | None = None
+    links: dict[str, int] | None = None
+
+    def blocks(self) -> list[Block]:
+        more = [f"Tags: {self.tags:,}. Links: {counted(self.links)}."] if self.links else []
+        return [
+            f"Rows: {counted(self.rows)}. Photos: {counted(self.photos)}.",
+            f"Duplicates of training rows: {counted(self.leaks)}.",
+            *more,
+            *([[("class", "rows"), *self.classes.items()]] if self.classes else []),
+        ]
+
+
+def next_commands(request: "Request", uri: str) -> list[str]:
+    table = os.fspath(request.table) if isinstance(request.table, str | os.PathLike) else "TABLE"
+    rest = [part for pair in request.reading.columns.items() for part in ("--column", "=".join(pair))]
+    rest += ["--encoding", request.reading.encoding] if request.reading.encoding else []
+    rest += ["--storage", request.store] if request.store != os.path.abspath(DEFAULT_STORAGE) else []
+    outputs = {"predict": "predictions.jsonl", "explain": "explanations.html"}
+    outputs |= {"index": "photo-index"} if request.config.model == "dman" else {}
+    commands = [shlex.join(["vistaray", job, uri, table, "--output", to, *rest]) for job, to in outputs.items()]
+    if os.environ.get("MLFLOW_TRACKING_URI") or request.store.startswith("s3://"):
+        return commands
+    return [*commands, shlex.join(["mlflow", "ui", "--backend-store-uri", f"sqlite:///{request.store}/mlflow.db"])]
+
+
+@overload
+def train(model: ModelName, table: Table, *, dry_run: Literal[False] = False, **options: Unpack[TrainOptions]) -> Training: ...
+@overload
+def train(model: ModelName, table: Table, *, dry_run: Literal[True], **options: Unpack[TrainOptions]) -> DryRun: ...
+@verb
+def train(model: ModelName, table: Table, *, dry_run: bool = False, **options: Unpack[TrainOptions]) -> Any:
+    """Train a model on a table, score it and register it.
+
+    Args:
+        model: vistanet rates reviews; dman tags and embeds photos.
+        table: CSV, TSV, JSON Lines, JSON or Parquet.
+        dry_run: Only report the rows, classes, splits, leaks and unreachable photos.
+    """
+    from vistaray.pipelines.console import Stopwatch
+
+    watch, request = Stopwatch(), request_of(model, table, options)
+    if dry_run:
+        from vistaray.pipelines.training.dry_run import dry_run as inspect
+
+        return DryRun(**inspect(request), seconds=watch.seconds())
+    from vistaray.pipelines.training.job import Job
+
+    with Job(request, watch, "train") as job:
+        plan = job.plan(request.config, "train", test=True)
+        with watch.stage("train"):
+            trained = job.train(plan, job.run)
+        facts = job.publish(plan, trained)
+    return Training(**facts, next=next_commands(request, facts["model_uri"]), seconds=watch.seconds())

@@ -1,0 +1,1 @@
+"""The two models and their parts, in torch alone: nothing here imports Ray or MLflow."""

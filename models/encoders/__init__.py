@@ -1,0 +1,1 @@
+"""Frozen pretrained encoders, whose outputs are computed once and stored."""

@@ -1,0 +1,109 @@
+"""Photo features from any timm backbone: one vector for the photo, and one for each region."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from vistaray.models.devices import send
+from vistaray.models.encoders.frozen import Frozen
+from vistaray.models.errors import InputError, suggest
+
+WHOLE, REGIONS = "whole", "regions"
+# DINOv2 ships at 518 pixels, which costs thirteen times as much.
+DINOV2_SIZE = 168
+PIXELS_PER_BATCH = {"cpu": 8 * 168**2, "cuda": 256 * 224**2}
+
+
+def _create(name: str, size: int | None, pretrained: bool) -> Any:
+    import timm
+
+    # Transformers fix their grid when they are built. Other families refuse the argument.
+    if size:
+        try:
+            return timm.create_model(name, pretrained=pretrained, num_classes=0, img_size=size)
+        except TypeError:
+            pass
+    return timm.create_model(name, pretrained=pretrained, num_classes=0)
+
+
+def _features(model: Any, pixels: Tensor, outputs: Sequence[str]) -> dict[str, Tensor]:
+    """One pass gives both. For VGG-16 they are fc7 and pool5."""
+    grid = model.forward_features(pixels)
+    found = {WHOLE: model.forward_head(grid, pre_logits=True)} if WHOLE in outputs else {}
+    if grid.ndim == 3:
+        found[REGIONS] = grid[:, getattr(model, "num_prefix_tokens", 0) :]
+        if WHOLE in found:  # a class token and the mean patch know different things
+            found[WHOLE] = torch.cat([found[WHOLE], found[REGIONS].mean(1)], 1)
+    elif grid.shape[1] == model.num_features and getattr(model, "output_fmt", "") != "NHWC":
+        found[REGIONS] = grid.flatten(2).mT
+    else:
+        found[REGIONS] = grid.flatten(1, 2)
+    return {name: found[name] for name in outputs}
+
+
+def download_backbone(name: str, size: int | None, half: bool = False, pretrained: bool = True) -> Frozen:
+    import timm
+
+    name = name.removeprefix("timm/")
+    if ":" not in name and not timm.is_model(name):
+        raise InputError(f"backbone {name!r} is not a timm model. {suggest(name, timm.list_models())}")
+    size = size or (DINOV2_SIZE if "dinov2" in name else None)
+    try:
+        model = _create(name, size, pretrained).eval()
+        settings = model.pretrained_cfg
+        size = size or settings["input_size"][-1]
+        with torch.inference_mode():
+            probe = _features(model, torch.zeros(1, 3, size, size), (WHOLE, REGIONS))
+    except (OSError, RuntimeError, AssertionError, ValueError) as error:
+        reason = str(error).splitlines()[0]
+        raise InputError(f"backbone {name!r} cannot be loaded: {reason}") from None
+    shapes = {output: list(value.shape[1:]) for output, value in probe.items()}
+    identity = {key: settings[key] for key in ("architecture", "mean", "std")}
+    return Frozen.of(model, {"name": name, "shapes": shapes}, identity | {"size": size, "half": half})
+
+
+def no_backbone(output: str, shape: Sequence[int]) -> Frozen:
+    """Stands in for the unknown network that made a user's `.npy` features."""
+    key = "x".join(map(str, shape))
+    return Frozen({"name": "ready-made", "key": key, "size": 0, "shapes": {output: [*shape]}}, {})
+
+
+class PhotoEncoder:
+    def __init__(self, frozen: Frozen, outputs: Sequence[str], device: torch.device) -> None:
+        spec = frozen.spec
+        self.outputs, self.device = outputs, device
+        if not spec["size"]:
+            return
+        self.batch = math.ceil(PIXELS_PER_BATCH[device.type] / spec["size"] ** 2)
+        self.model = _create(spec["architecture"], spec["size"], pretrained=False)
+        self.dtype = frozen.load_into(self.model, device)
+        self.model.to(memory_format=torch.channels_last)
+        mean, std = (torch.tensor(spec[key], device=device).view(3, 1, 1) for key in ("mean", "std"))
+        self.scale, self.shift = 1 / (255 * std), -mean / std
+
+    def __call__(self, inputs: Sequence[np.ndarray]) -> dict[str, np.ndarray]:
+        """Float16 features for uint8 [size, size, 3] pixels. A float16 input is a feature already."""
+        raw = [number for number, array in enumerate(inputs) if array.dtype == np.uint8]
+        if len(raw) == len(inputs):
+            return self._encode(inputs)
+        (output,) = self.outputs
+        features = list(inputs)
+        if raw:
+            for number, found in zip(raw, self._encode([inputs[n] for n in raw])[output], strict=True):
+                features[number] = found
+        return {output: np.stack(features)}
+
+    @torch.inference_mode()
+    def _encode(self, pixels: Sequence[np.ndarray]) -> dict[str, np.ndarray]:
+        parts = []
+        for start in range(0, len(pixels), self.batch):
+            x = send(np.stack(pixels[start : start + self.batch]), self.device).permute(0, 3, 1, 2)
+            with torch.autocast(self.device.type, self.dtype, enabled=self.device.type == "cuda"):
+                found = _features(self.model, (x * self.scale + self.shift).to(self.dtype), self.outputs)
+            # Results stay on a GPU until the end, so the next batch is stacked while it works.
+            parts.append({name: value.half() for name, value in found.items()})
+        return {name: torch.cat([p[name] for p in parts]).cpu().numpy() for name in self.outputs}

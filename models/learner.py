@@ -1,0 +1,61 @@
+"""A network with its optimiser: one training step, and the state needed to repeat it."""
+
+import math
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+
+from vistaray.models.devices import keep_freed_memory, training_precision
+from vistaray.models.optimizers import clip_gradients, make_optimizer
+from vistaray.models.task import Task
+
+WARM_UP = 0.05
+
+
+class Learner:
+    def __init__(self, task: Task) -> None:
+        keep_freed_memory()
+        self.task = task
+        torch.manual_seed(task.config.seed)
+        self.network = task.build().to(task.device)
+        self.optimizer = make_optimizer(self.network, task.config)
+        self.parallel: nn.Module = self.network
+        if task.ranks.size > 1:
+            self.parallel = DistributedDataParallel(self.network, broadcast_buffers=False)
+
+    def step(self, batch: Any, number: int, total: int) -> Tensor:
+        """Take step `number` of `total`. The loss stays on the device, so nothing waits for it."""
+        task, config = self.task, self.task.config
+        # Seeding dropout from the step leaves no random state for a checkpoint to hold.
+        seed = int(np.random.SeedSequence([config.seed, number, task.ranks.rank]).generate_state(1)[0])
+        (torch.cuda if task.device.type == "cuda" else torch.default_generator).manual_seed(seed)
+        lr, done = config.lr, (number + 0.5) / total
+        if config.schedule == "cosine":
+            lr *= min(1, done / WARM_UP) * (1 + math.cos(math.pi * done)) / 2
+        for group in self.optimizer.param_groups:
+            group["lr"] = lr * group["pace"]
+
+        if not self.network.training:
+            self.network.train()
+        self.optimizer.zero_grad()
+        with training_precision(task.device):
+            loss = task.loss(self.parallel, batch)
+        (loss * task.ranks.size).backward()  # DDP averages the ranks' gradients; we need their sum
+        if config.clip:
+            clip_gradients(self.network.parameters(), config.clip)
+        self.optimizer.step()
+        return loss.detach()
+
+    def optimizer_state(self) -> dict[str, Tensor]:
+        slots = self.optimizer.state_dict()["state"]
+        return {f"{n}.{name}": value for n, slot in slots.items() for name, value in slot.items()}
+
+    def load_optimizer_state(self, tensors: dict[str, Tensor]) -> None:
+        slots: dict[int, dict[str, Tensor]] = {}
+        for key, value in tensors.items():
+            number, name = key.split(".")
+            slots.setdefault(int(number), {})[name] = value
+        self.optimizer.load_state_dict(self.optimizer.state_dict() | {"state": slots})

@@ -1,0 +1,65 @@
+"""What the training loop asks of a model."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from vistaray.models.config import Config
+from vistaray.models.metrics import Scores
+from vistaray.models.ranks import Ranks
+
+Outputs = dict[str, np.ndarray]
+
+
+class Task(ABC):
+    config: Config
+    device: torch.device
+    ranks: Ranks
+    splits: dict[str, np.ndarray]
+    iterates = True  # False where `build` already gives the fitted network
+
+    @abstractmethod
+    def build(self) -> nn.Module:
+        """A fresh network. The caller has seeded torch."""
+
+    @abstractmethod
+    def one_pass(self, rng: np.random.Generator, batch_size: int) -> list[Any]:
+        """Global batches that cover the training rows once."""
+
+    @abstractmethod
+    def loss(self, network: Callable[..., Tensor], batch: Any) -> Tensor:
+        """The whole batch's loss, the same on every rank."""
+
+    @abstractmethod
+    def validate(self, network: Any) -> Scores:
+        """Validation scores between epochs."""
+
+    @abstractmethod
+    def finish(self, network: Any) -> None:
+        """Fit what comes after the best epoch is known, such as calibration."""
+
+    @abstractmethod
+    def evaluate(self, network: Any, split: str) -> tuple[Scores, Outputs]:
+        """A finished network's scores, and the outputs behind them."""
+
+    def photo_owners(self) -> np.ndarray:
+        """The row whose photos each row gets: itself or, as a control, another in its split."""
+        owners = np.arange(1 + max(rows.max(initial=0) for rows in self.splits.values()))
+        if self.config.shuffle_photos:
+            rng = np.random.default_rng(self.config.seed)
+            for rows in self.splits.values():
+                owners[rows] = rng.permutation(rows)
+        return owners
+
+    def batches(self, epoch: int) -> list[Any]:
+        """A pure function of seed and epoch. A small table is repeated to reach `min_steps`."""
+        config = self.config
+        rng = np.random.default_rng([config.seed, epoch])
+        batches = self.one_pass(rng, config.batch_size)
+        while len(batches) * config.epochs < config.min_steps:
+            batches += self.one_pass(rng, config.batch_size)
+        return batches

@@ -1,0 +1,1 @@
+"""VistaNet: a review's photos point at the sentences that decide its label."""

@@ -1,0 +1,76 @@
+"""VistaNet's settings. The defaults are the `default` preset."""
+
+from dataclasses import dataclass
+from typing import Any, ClassVar, Literal
+
+from vistaray.models.config import VGG16, Config, within
+
+E5_SMALL = "intfloat/e5-small-v2"
+
+PAPER: dict[str, Any] = {
+    "reader": "words",
+    "backbone": VGG16,
+    "max_sentences": 30,
+    "max_words": 30,
+    "max_photos": 3,
+    "vocabulary_size": 40_000,
+    "hidden_size": 50,
+    "attention_size": 100,
+    "dropout": 0.5,
+    "optimizer": "rmsprop",
+    "schedule": "constant",
+    "lr": 1e-3,
+    "weight_decay": 0.0,
+    "epochs": 20,
+    "patience": 20,
+    "min_steps": 0,
+    "heads": 1,
+    "photo_path": "none",
+    "ordinal": False,
+    "balance": 0.0,
+    "calibrate": False,
+}
+
+
+@dataclass(frozen=True)
+class VistaNetConfig(Config):
+    model: ClassVar = "vistanet"
+    metrics: ClassVar = ("macro_f1", "accuracy", "loss", "calibration_error")
+    presets: ClassVar = {
+        "default": {},
+        "paper": PAPER,
+        "fast": {"image_size": 112, "half_precision": True, "heads": 2},
+        "large": {
+            "reader": "tuned",
+            "text_encoders": ("intfloat/e5-base-v2",),
+            "backbone": "vit_base_patch14_dinov2.lvd142m",
+            "image_size": 224,
+            "epochs": 4,
+        },
+    }
+
+    epochs: int = within(6, ge=1)
+
+    # Sentences: from words with a GRU, from frozen encoders, or from an encoder that is fine-tuned.
+    reader: Literal["words", "frozen", "tuned"] = "frozen"
+    text_encoders: tuple[str, ...] = (E5_SMALL,)
+    encoder_lr: float = within(2e-5, gt=0)
+    glove: str | None = None
+    word_size: int = within(200, ge=1)
+    vocabulary_size: int = within(50_000, ge=2)
+    max_sentences: int = within(64, ge=1)
+    max_words: int = within(96, ge=1, le=500)
+    hierarchy: bool = True
+
+    # Photos
+    max_photos: int = within(8, ge=1)
+    mean_photo: str | None = None
+    attention: Literal["visual", "text", "none"] = "visual"
+    photo_path: Literal["gate", "average", "max", "none"] = "gate"
+
+    hidden_size: int = within(64, ge=1)
+    attention_size: int = within(64, ge=1)
+    heads: int = within(4, ge=1)
+    ordinal: bool = True
+    balance: float = within(0.25, ge=0, le=1)
+    calibrate: bool = True

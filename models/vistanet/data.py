@@ -1,0 +1,85 @@
+"""Reviews as arrays, and the batches cut from them. Nothing in a batch is padding."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from vistaray.models.devices import Features, send
+from vistaray.models.kernels.gru import Packing
+from vistaray.models.ragged import Ragged
+
+
+@dataclass
+class Shape:
+    """What the data decides about the network."""
+
+    classes: list[str]
+    ordered: bool  # the classes are numbers, such as stars
+    terms: int  # size of the vocabulary
+    word_size: int
+    sentence_width: int
+    photo_width: int  # 0 if training had no photos
+    transformer: dict[str, Any] | None = None  # the configuration of an encoder that is tuned
+
+
+@dataclass
+class Reviews:
+    sentences: Ragged  # review -> distinct sentences; never empty
+    terms: Ragged  # distinct sentence -> words, n-grams or an encoder's tokens
+    photos: Ragged  # review -> distinct photos
+    features: dict[str, np.ndarray] = field(default_factory=dict)  # "photos", "text0", "text1"...
+
+
+@dataclass
+class Batch:
+    """B reviews, with S sentences of T terms, and P photos in at most J slots a review."""
+
+    size: int
+    review_of_sentence: Tensor  # [S]
+    sentence_of_term: Tensor  # [T]
+    terms: Tensor  # [distinct terms]
+    term_rows: Tensor  # [T], into `terms`
+    sentence_features: Tensor | None  # [S, width]
+    photo_features: Tensor  # [P, width]
+    slots: Tensor  # [B, J]: 0 where there is no photo, else 1 + its row in `photo_features`
+    review_of_photo: Tensor  # [P]
+    sentence_lists: Ragged
+    term_lists: Ragged
+
+    def packing(self, lists: Ragged) -> Packing:
+        return Packing.of(lists, self.slots.device)
+
+
+class Batcher:
+    def __init__(self, reviews: Reviews, device: torch.device, room: float = 0.0) -> None:
+        self.reviews, self.device = reviews, device
+        tables = {name: Features(array, device, room) for name, array in reviews.features.items()}
+        self.photo_table = tables.pop("photos", None)
+        self.text_tables = [tables[name] for name in sorted(tables)]
+
+    def __call__(self, rows: np.ndarray) -> Batch:
+        sentences, photos = self.reviews.sentences.take(rows), self.reviews.photos.take(rows)
+        terms = self.reviews.terms.take(sentences.values)
+        distinct, term_rows = np.unique(terms.values, return_inverse=True)
+        slots = np.zeros((len(rows), photos.lengths.max() + 1), np.int64)
+        slots[photos.owners, photos.places + 1] = np.arange(len(photos.values)) + 1
+        texts = [table[sentences.values] for table in self.text_tables]
+        device = self.device
+        return Batch(
+            size=len(rows),
+            review_of_sentence=send(sentences.owners, device),
+            sentence_of_term=send(terms.owners, device),
+            terms=send(distinct, device),
+            term_rows=send(term_rows, device),
+            sentence_features=torch.cat(texts, 1) if texts else None,
+            photo_features=(
+                self.photo_table[photos.values] if self.photo_table else torch.empty(0, device=device)
+            ),
+            slots=send(slots, device),
+            review_of_photo=send(photos.owners, device),
+            sentence_lists=sentences,
+            term_lists=terms,
+        )

@@ -1,0 +1,118 @@
+"""How VistaNet is trained and scored."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from vistaray.models.devices import send
+from vistaray.models.layers import Standardize
+from vistaray.models.metrics import Scores, class_scores
+from vistaray.models.ranks import Ranks
+from vistaray.models.task import Outputs, Task
+from vistaray.models.vistanet.config import VistaNetConfig
+from vistaray.models.vistanet.data import Batcher, Reviews, Shape
+from vistaray.models.vistanet.network import VistaNet
+from vistaray.models.vistanet.readers import FrozenReader, WordReader
+
+
+@dataclass
+class LabelledReviews:
+    shape: Shape
+    inputs: Reviews
+    labels: np.ndarray  # [reviews]; past the last class where training never saw the label
+    splits: dict[str, np.ndarray]
+    groups: np.ndarray  # [reviews] of strings, empty where there is none
+    initial: dict[str, np.ndarray] = field(default_factory=dict)  # weights that start pretrained
+
+
+def review_scores(labels: np.ndarray, probabilities: np.ndarray, groups: np.ndarray) -> Scores:
+    scores = class_scores(labels, probabilities)
+    for group in np.unique(groups[groups != ""]):
+        within = class_scores(labels[groups == group], probabilities[groups == group])
+        scores |= {f"{name}/{group}": within[name] for name in ("accuracy", "macro_f1")}
+    return scores
+
+
+def fit_trust(logits: Tensor, truth: Tensor, gram_head: bool) -> Tensor:
+    """The heads' weights that make `truth` likeliest: a temperature, and the share of the last
+    head if it reads n-grams. With few rows both stay near where they start."""
+    heads, logits, truth = logits.shape[1], logits[:5000], truth[:5000]
+    shares = torch.linspace(0, 1, 11) if gram_head else torch.tensor([1 / heads])
+    share, power = torch.cartesian_prod(shares, torch.linspace(-1.5, 1.5, 41)).T
+    rest = ((1 - share) / max(heads - 1, 1))[:, None].expand(-1, heads - 1)
+    candidates = torch.cat([rest, share[:, None]], 1) * power.exp()[:, None]
+    losses = [F.cross_entropy(logits.mT @ trust, truth, reduction="sum") for trust in candidates]
+    return candidates[(torch.stack(losses) + 2 * power**2 + 4 * (share - 0.2) ** 2).argmin()]
+
+
+class VistaNetTask(Task):
+    config: VistaNetConfig
+
+    def __init__(
+        self, config: VistaNetConfig, data: LabelledReviews, device: torch.device, ranks: Ranks
+    ) -> None:
+        self.config, self.data, self.device, self.ranks = config, data, device, ranks
+        self.splits, inputs = data.splits, data.inputs
+        inputs = replace(inputs, photos=inputs.photos.take(self.photo_owners()))
+        self.batcher = Batcher(inputs, device, room=0.25)
+        counts = np.bincount(data.labels[self.splits["train"]], minlength=len(data.shape.classes))
+        weights = np.maximum(counts, 1) ** -config.balance
+        self.class_weights = send((weights / np.average(weights, weights=counts)).astype("f"), device)
+
+    def build(self) -> VistaNet:
+        network, inputs = VistaNet(self.config, self.data.shape), self.data.inputs
+        pretrained = {name: torch.tensor(array) for name, array in self.data.initial.items()}
+        network.load_state_dict(pretrained, strict=False)
+        reader, train = network.reader, self.splits["train"]
+        if isinstance(reader, WordReader):
+            reader.words.sparse = self.config.optimizer == "rmsprop" and self.device.type == "cpu"
+        elif self.data.shape.photo_width:
+            network.standardize.fit(inputs.features["photos"], inputs.photos.take(train).values)
+            network.mean_photo.copy_(network.standardize.mean)
+        if isinstance(reader, FrozenReader):
+            sentences = np.unique(inputs.sentences.take(train).values)
+            parts = []
+            for table in self.batcher.text_tables:
+                parts.append(Standardize(table.array.shape[1]))
+                parts[-1].fit(table.array, sentences)
+            if parts:
+                reader.standardize.mean = torch.cat([part.mean for part in parts])
+                reader.standardize.scale = torch.cat([part.scale for part in parts])
+            seen = np.bincount(inputs.terms.take(sentences).values, minlength=self.data.shape.terms)
+            reader.grams.idf.copy_(torch.from_numpy(1 + np.log((1 + len(sentences)) / (1 + seen))))
+        return network
+
+    def one_pass(self, rng: np.random.Generator, batch_size: int) -> list[np.ndarray]:
+        rows = rng.permutation(self.splits["train"])
+        return [rows[start : start + batch_size] for start in range(0, len(rows), batch_size)]
+
+    def loss(self, network: Callable[..., Tensor], batch: np.ndarray) -> Tensor:
+        logits = self.ranks.forward(lambda rows: network(self.batcher(rows)), batch)
+        labels = send(self.data.labels[batch], self.device)[:, None].expand(-1, logits.shape[1])
+        return F.cross_entropy(logits.mT, labels, self.class_weights, reduction="none").mean()
+
+    def _logits(self, network: VistaNet, split: str) -> Tensor:
+        batch = 16 if self.config.reader == "tuned" else 128
+        return self.ranks.infer(lambda rows: network(self.batcher(rows)), self.splits[split], batch)
+
+    def validate(self, network: VistaNet) -> Scores:
+        """Calibrated first, so that the loss judges what an epoch knows, not how bold it is."""
+        logits, labels = self._logits(network, "valid"), self.data.labels[self.splits["valid"]]
+        known = labels < logits.shape[2]
+        if self.config.calibrate and known.any():
+            truth = torch.from_numpy(labels[known])
+            network.trust.copy_(fit_trust(logits[known], truth, self.config.reader == "frozen"))
+        return class_scores(labels, network.probabilities(logits).numpy())
+
+    def finish(self, network: VistaNet) -> None:
+        """Nothing is left: the best epoch's weights include their calibration."""
+
+    def evaluate(self, network: VistaNet, split: str) -> tuple[Scores, Outputs]:
+        rows = self.splits[split]
+        probabilities = network.probabilities(self._logits(network, split)).numpy()
+        scores = review_scores(self.data.labels[rows], probabilities, self.data.groups[rows])
+        return scores, {"probabilities": probabilities}

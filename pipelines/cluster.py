@@ -1,0 +1,227 @@
+"""Getting a Ray session, and knowing what it can offer."""
+
+import logging
+import os
+import site
+import tempfile
+import uuid
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+from unittest.mock import patch
+
+import psutil
+
+from vistaray.models.errors import InputError, VistarayError
+from vistaray.pipelines import storage
+from vistaray.pipelines.console import note
+from vistaray.pipelines.process import environment, hush, joins_cluster
+
+MOST_THREADS = 8  # these models gain nothing from more
+
+
+@dataclass(frozen=True)
+class Share:
+    """What one worker holds."""
+
+    cpus: float
+    gpus: float
+
+    @property
+    def threads(self) -> int:
+        return max(1, int(self.cpus))
+
+
+@dataclass(frozen=True)
+class Capacity:
+    """What the cluster has, or can have once its autoscaler has started every node."""
+
+    cpus: int
+    gpus: int
+    node_cpus: int  # of the smallest node that has any
+    fixed: bool  # no node will ever join
+    machines: int
+
+    def share(self, workers: int, gpus_per_worker: float | None, runs: int = 1) -> Share:
+        """Resources for each worker of `runs` runs side by side. By default, a GPU if there is one."""
+        gpus = float(self.gpus > 0) if gpus_per_worker is None else gpus_per_worker
+        if workers < 1 or not 0 <= gpus <= 1:
+            raise InputError("--workers must be 1 or more, and --gpus-per-worker from 0 to 1.")
+        if workers > 1 and 0 < gpus < 1:
+            raise InputError("Workers of one run cannot share a GPU. Use --gpus-per-worker 1.")
+        cpus: float = min(self.cpus // (workers * runs), self.node_cpus, MOST_THREADS)
+        if gpus:
+            cpus = min(cpus, 1)
+        cpus = cpus or 0.5  # two workers can take turns on one core
+        for kind, asked, there in (("GPU", gpus, self.gpus), ("CPU", cpus, self.cpus)):
+            if asked * workers > there:
+                shortage = f"{workers} worker(s) need {asked * workers:g} {kind}(s), of {there}"
+                if self.fixed:
+                    raise InputError(f"{shortage} here. Lower --workers or --gpus-per-worker.")
+                note(f"{shortage} in the cluster. Waiting for more nodes to join.")
+        return Share(cpus, gpus)
+
+
+def _capacity(local: bool) -> Capacity:
+    import ray
+
+    nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
+    # Ray Data and Ray Train read the autoscaler's limits the same way; there is no public call.
+    config = ray._private.state.state.get_cluster_config()
+    groups = [
+        (dict(group.resources), 1000 if group.max_count < 0 else group.max_count)
+        for group in (config.node_group_configs if config else [])
+    ]
+    cpus, gpus = (
+        int(max(sum(n.get(kind, 0) for n in nodes), sum(g.get(kind, 0) * n for g, n in groups)))
+        for kind in ("CPU", "GPU")
+    )
+    sizes = [node.get("CPU", 0) for node in (*nodes, *(group for group, most in groups if most))]
+    machines = max(len(nodes), sum(most for _, most in groups))
+    return Capacity(cpus, gpus, int(min(filter(None, sizes), default=1)), local, machines)
+
+
+@contextmanager
+def _dashboard_kept_local(scratch: str, wanted: bool) -> Iterator[None]:
+    """Ray's dashboard process asks the cloud metadata addresses unless its home holds a cluster
+    file. No setting stops that, so it gets such a home, or is not started at all."""
+    from ray._private import services
+
+    start = services.start_api_server
+    token = os.environ.get("RAY_AUTH_TOKEN_PATH") or str(Path.home() / ".ray" / "auth_token")
+    private = {"HOME": scratch, "PYTHONUSERBASE": site.getuserbase(), "RAY_AUTH_TOKEN_PATH": token}
+    Path(scratch, "ray_bootstrap_config.yaml").write_text("{}")
+
+    def start_privately(*args: Any, **kwargs: Any) -> Any:
+        with environment(private):
+            return start(*args, **kwargs) if wanted else ("", None)
+
+    with patch.object(services, "start_api_server", start_privately):
+        yield
+
+
+@contextmanager
+def _local_ray(dashboard: bool, log_level: int) -> Iterator[None]:
+    import ray
+    from ray._private import ray_constants
+
+    loopback = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
+    if "lo" in psutil.net_if_addrs():
+        loopback["GLOO_SOCKET_IFNAME"] = "lo"
+    mark = {"VISTARAY_SESSION": uuid.uuid4().hex}
+    # Ray's socket paths must stay under 107 bytes, which a deep TMPDIR would break.
+    with (
+        tempfile.TemporaryDirectory(prefix="vr", dir="/tmp", ignore_cleanup_errors=True) as scratch,
+        environment(loopback | mark),
+        patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False),
+    ):
+        try:
+            with _dashboard_kept_local(scratch, dashboard):
+                ray.init(
+                    "local",
+                    num_cpus=min(len(_cores()), ray._private.utils.get_num_cpus()),
+                    include_dashboard=dashboard,
+                    logging_level=log_level,
+                    log_to_driver=log_level < logging.ERROR,
+                    _temp_dir=None if log_level < logging.ERROR else scratch,
+                )
+            yield
+        finally:
+            started = [child for child in psutil.Process().children(True) if _has(child, mark)]
+            ray.shutdown()
+            for process in started:  # workers outlive their raylet by some seconds
+                with suppress(psutil.Error):
+                    process.kill()
+            psutil.wait_procs(started, timeout=1)
+
+
+def _cores() -> list[int]:
+    process = psutil.Process()
+    return process.cpu_affinity() if hasattr(process, "cpu_affinity") else [*range(os.cpu_count() or 1)]
+
+
+def _has(process: psutil.Process, variables: Mapping[str, str]) -> bool:
+    try:
+        return variables.items() <= process.environ().items() or process.name().startswith("ray::")
+    except psutil.Error:
+        return False
+
+
+class Cluster(ExitStack):
+    """Ray, started on first need: the caller's session, the cluster that RAY_ADDRESS names, or a
+    private one on this machine, which ends with the block."""
+
+    def __init__(self, store: str | None = None, dashboard: bool = False) -> None:
+        """`store` is a folder that every node will need to see."""
+        super().__init__()
+        self.store, self.dashboard = store, dashboard
+        self.capacity: Capacity | None = None
+
+    def start(self) -> Capacity:
+        if self.capacity is None:
+            import ray
+
+            local = not joins_cluster()
+            level = logging.INFO if os.environ.get("VISTARAY_DEBUG") else logging.CRITICAL
+            if local:
+                self.enter_context(_local_ray(self.dashboard, level))
+            elif not ray.is_initialized():
+                ray.init(logging_level=level, log_to_driver=level == logging.INFO)
+                self.callback(ray.shutdown)
+            hush()
+            self.capacity = _capacity(local)
+            if self.capacity.machines > 1 and self.store and not storage.is_s3(self.store):
+                self._require_shared(self.store)
+        return self.capacity
+
+    def on_every_node(self, work: Callable[..., Any], *args: Any) -> list[Any]:
+        import ray
+        from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy as OnNode
+
+        task = ray.remote(num_cpus=0, max_retries=0)(work)
+        nodes = [node["NodeID"] for node in ray.nodes() if node["Alive"]]
+        calls = [task.options(scheduling_strategy=OnNode(n, False)).remote(*args) for n in nodes]
+        return ray.get(calls, timeout=300)
+
+    def _require_shared(self, store: str) -> None:
+        probe = f"{store}/.{uuid.uuid4().hex}.partial"
+        storage.write_bytes(probe, b"")
+        try:
+            seen = self.on_every_node(storage.is_file, probe)
+        finally:
+            storage.remove(probe)
+        # While the head is alone, only a mounted file system can be expected on nodes yet to come.
+        if not all(seen) or (len(seen) == 1 and not _on_network_mount(store)):
+            raise InputError(
+                f"--storage {store} is on this node only, and the cluster's other nodes "
+                "cannot see it. Use an s3:// address, or a folder mounted on every node."
+            )
+
+
+def _on_network_mount(path: str) -> bool:
+    mounts = [m for m in psutil.disk_partitions(all=True) if Path(path).is_relative_to(m.mountpoint)]
+    kind = max(mounts, key=lambda mount: len(mount.mountpoint)).fstype
+    return kind.startswith(("nfs", "lustre", "fuse", "ceph", "cifs", "smb", "gpfs", "beegfs"))
+
+
+def root_cause(error: BaseException) -> BaseException:
+    """The error of ours, or of the disk, that Ray has wrapped; else the error itself."""
+    inner = [*getattr(error, "worker_failures", {}).values(), getattr(error, "cause", None)]
+    inner += [getattr(error, "_base_exc", None), error.__cause__]
+    for candidate in inner:
+        if isinstance(candidate, BaseException):
+            if isinstance(found := root_cause(candidate), VistarayError | OSError):
+                return found
+    return error
+
+
+@contextmanager
+def unwrapped_errors() -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        if (cause := root_cause(error)) is error:
+            raise
+        raise cause from None

@@ -1,0 +1,1 @@
+"""Encoding photos and sentences once, and keeping the results."""

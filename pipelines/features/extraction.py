@@ -1,0 +1,163 @@
+"""Encoding into the store whatever it does not hold yet."""
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import torch
+
+from vistaray.models.encoders.frozen import Frozen
+from vistaray.models.encoders.photo import PhotoEncoder
+from vistaray.models.encoders.text import TextEncoder
+from vistaray.pipelines import storage
+from vistaray.pipelines.cluster import Cluster
+from vistaray.pipelines.console import Bar
+from vistaray.pipelines.features.manifest import remember, remembered_keys, survey
+from vistaray.pipelines.features.pool import Factory, Step, run_here, run_on_ray
+from vistaray.pipelines.features.store import Column, Selection, as_keys, find
+from vistaray.pipelines.inputs import photos
+from vistaray.pipelines.inputs.photos import Decoder, Failures, UnreadableError
+from vistaray.pipelines.inputs.tables import Reading
+
+# Up to this much work is done in the driver, in less time than an actor pool takes to start.
+FEW_PHOTOS, FEW_SENTENCES = 200, 2000
+# A chunk becomes a shard, and is the most that an interrupted actor loses.
+PHOTO_CHUNK, GPU_PHOTO_CHUNK, SENTENCE_CHUNK = 64, 256, 512
+
+
+@dataclass
+class Encoded:
+    keys: dict[str, str]  # for each readable address, the key of its content
+    counts: dict[str, int]
+
+
+def _read(decode: Decoder, held: Any, allow_private: bool, chunk: pa.Table) -> pa.Table:
+    """Adds each photo's key, and its decoded input unless the store holds that content already."""
+    if not isinstance(held, np.ndarray):
+        import ray
+
+        held = ray.get(held)
+
+    def load(address: str) -> dict[str, Any]:
+        data = photos.fetch(address, allow_private)
+        key = storage.digest(data)
+        if find(held, as_keys([key]))[0][0]:
+            return {"key": key}
+        array = decode(data)
+        return {"key": key, "pixels" if array.dtype == np.uint8 else "feature": array.tobytes()}
+
+    loaded = photos.each(load, chunk["address"].to_pylist(), torch.get_num_threads())
+    rows = [{"error": str(row)} if isinstance(row, UnreadableError) else row for row in loaded]
+    for name, kind in ("key", "string"), ("error", "string"), ("pixels", "binary"), ("feature", "binary"):
+        chunk = chunk.append_column(name, pa.array([row.get(name) for row in rows], kind))
+    return chunk
+
+
+def _photo_step(backbone: Frozen, outputs: Sequence[str], store: str, device: torch.device) -> Step:
+    encoder, decoder = PhotoEncoder(backbone, outputs, device), Decoder.of(backbone.spec, outputs)
+
+    def as_input(row: dict[str, Any]) -> np.ndarray:
+        if row["pixels"]:
+            return np.frombuffer(row["pixels"], np.uint8).reshape(decoder.size, decoder.size, 3)
+        return np.frombuffer(row["feature"], np.float16).reshape(decoder.feature_shape or ())
+
+    def step(chunk: pa.Table) -> pa.Table:
+        rows = chunk.to_pylist()
+        if new := {row["key"]: as_input(row) for row in rows if row["pixels"] or row["feature"]}:
+            for output, values in encoder(list(new.values())).items():
+                Column.of(store, backbone.spec, output).add(as_keys(new), values)
+        remember(store, {row["stamp"]: row["key"] for row in rows if row["stamp"] and row["key"]})
+        return chunk.select(["address", "key", "error"])
+
+    return step
+
+
+def _chunks(size: int, **columns: Sequence[str]) -> list[pa.Table]:
+    starts = range(0, len(next(iter(columns.values()))), size)
+    return [pa.table({name: cells[at : at + size] for name, cells in columns.items()}) for at in starts]
+
+
+def encode_photos(
+    addresses: Iterable[str],
+    backbone: Frozen,
+    outputs: Sequence[str],
+    store: str,
+    cluster: Cluster,
+    reading: Reading,
+) -> Encoded:
+    distinct = list(dict.fromkeys(addresses))
+    failures = Failures(len(distinct), reading.max_unreadable, store)
+    stamps = survey(distinct, reading, failures)
+    columns = [Column.of(store, backbone.spec, output) for output in outputs]
+    held = columns[0].keys()
+    for column in columns[1:]:
+        held = np.intersect1d(held, column.keys())
+    for column in (*columns, Column.manifest(store)):
+        column.mark_used()
+
+    known = remembered_keys(store, stamps)
+    stored = find(held, as_keys(known.values()))[0]
+    keys = {address: key for (address, key), ok in zip(known.items(), stored, strict=True) if ok}
+    if todo := [address for address in stamps if address not in keys]:
+        shared: Any = held
+        size, run = PHOTO_CHUNK, _runner(cluster, len(todo) <= FEW_PHOTOS)
+        if cluster.capacity and run is not run_here:
+            import ray
+
+            shared, size = ray.put(held), GPU_PHOTO_CHUNK if cluster.capacity.gpus else size
+        feed = partial(_read, Decoder.of(backbone.spec, outputs), shared, reading.allow_private_urls)
+        chunks = _chunks(size, address=todo, stamp=[stamps[address] for address in todo])
+        with Bar("Encoding photos", len(todo), "photos") as bar:
+            for done in run(chunks, partial(_photo_step, backbone, outputs, store), feed):
+                rows = done.to_pylist()
+                failures.add([(row["address"], row["error"]) for row in rows if row["error"]])
+                keys |= {row["address"]: row["key"] for row in rows if not row["error"]}
+                bar.advance(len(rows))
+    failures.report()
+    cached = int(find(held, as_keys(keys.values()))[0].sum())
+    counts = {"encoded": len(keys) - cached, "cached": cached, "unreadable": failures.count}
+    return Encoded(keys, counts)
+
+
+def _runner(cluster: Cluster, few: bool) -> Callable[[list[pa.Table], Factory, Step | None], Iterable[pa.Table]]:
+    if few:
+        return run_here
+    cluster.start()
+    return partial(run_on_ray, cluster)
+
+
+def _sentence_step(encoders: Sequence[tuple[Frozen, Column]], device: torch.device) -> Step:
+    loaded = [(TextEncoder(frozen, device), column) for frozen, column in encoders]
+
+    def step(chunk: pa.Table) -> pa.Table:
+        keys, sentences = as_keys(chunk["key"].to_pylist()), chunk["sentence"].to_pylist()
+        for encoder, column in loaded:
+            column.add(keys, encoder(sentences))
+        return chunk.select(["key"])
+
+    return step
+
+
+def encode_sentences(
+    sentences: Sequence[str], encoders: Sequence[Frozen], store: str, cluster: Cluster
+) -> list[Selection]:
+    """For each encoder, the stored features of these distinct sentences."""
+    keys = as_keys(map(storage.digest, sentences))
+    columns = [Column.of(store, frozen.spec, "sentences") for frozen in encoders]
+    lacking = np.array([~find(column.keys(), keys)[0] for column in columns], bool)
+    for column in columns:
+        column.mark_used()
+    # Sorted by length, a chunk needs almost no padding.
+    if todo := sorted(np.flatnonzero(lacking.any(0)), key=lambda place: -len(sentences[place])):
+        needed = [(encoders[n], columns[n]) for n in np.flatnonzero(lacking.any(1))]
+        texts = [sentences[place] for place in todo]
+        chunks = _chunks(SENTENCE_CHUNK, sentence=texts, key=[keys[p].decode() for p in todo])
+        run = _runner(cluster, len(todo) <= FEW_SENTENCES)
+        with Bar("Encoding text", len(todo), "sentences") as bar:
+            for done in run(chunks, partial(_sentence_step, needed), None):
+                bar.advance(len(done))
+    widths = [frozen.spec["width"] for frozen in encoders]
+    return [Selection(column, keys, (width,)) for column, width in zip(columns, widths, strict=True)]

@@ -1,0 +1,38 @@
+"""Knowing a photo again from its address, size and version, without reading it."""
+
+from collections.abc import Sequence
+from functools import partial
+
+import numpy as np
+
+from vistaray.pipelines import storage
+from vistaray.pipelines.features.store import KEY, Column, as_keys
+from vistaray.pipelines.inputs import photos
+from vistaray.pipelines.inputs.photos import Failures
+from vistaray.pipelines.inputs.tables import Reading
+
+
+def survey(addresses: Sequence[str], reading: Reading, failures: Failures) -> dict[str, str]:
+    """For each photo that is there, a stamp of its address and version; empty if it has none."""
+    version = partial(photos.version, allow_private=reading.allow_private_urls)
+    stamps = {}
+    for start in range(0, len(addresses), 512):
+        part = addresses[start : start + 512]
+        found = dict(zip(part, photos.each(version, part), strict=True))
+        failures.add([(a, str(mark)) for a, mark in found.items() if not isinstance(mark, str)])
+        stamps |= {a: m and storage.digest(a, m) for a, m in found.items() if isinstance(m, str)}
+    return stamps
+
+
+def remembered_keys(store: str, stamps: dict[str, str]) -> dict[str, str]:
+    """The content keys of photos that an earlier job read and that have not changed since."""
+    addresses = [address for address, stamp in stamps.items() if stamp]
+    values = np.zeros((len(addresses), 32), np.uint8)
+    known = Column.manifest(store).read_into(values, as_keys(stamps[a] for a in addresses))
+    keys = values.view(KEY).ravel()
+    return {addresses[place]: keys[place].decode() for place in np.flatnonzero(known)}
+
+
+def remember(store: str, keys_by_stamp: dict[str, str]) -> None:
+    contents = as_keys(keys_by_stamp.values()).view(np.uint8).reshape(-1, 32)
+    Column.manifest(store).add(as_keys(keys_by_stamp), contents)

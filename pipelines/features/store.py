@@ -1,0 +1,137 @@
+"""The feature store: append-only columns of arrays, looked up by 32-character keys.
+
+A shard is an uncompressed Arrow file with a `.keys` file beside it. The keys are written last and
+are all that a look-up reads, so a shard exists only once it is whole. Names are unique and files
+never change, so any number of jobs can share a store without locks.
+"""
+
+import json
+import os
+import re
+import uuid
+from collections.abc import Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from vistaray.models.errors import VistarayError
+from vistaray.pipelines import storage
+
+FORMAT = "v1"
+KEY = "S32"
+
+
+def as_keys(keys: Iterable[str]) -> np.ndarray:
+    return np.array(list(keys), KEY)
+
+
+def find(ordered: np.ndarray, keys: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Which `keys` are in the sorted array `ordered`, and where."""
+    if not len(ordered):
+        return np.zeros(len(keys), bool), np.zeros(len(keys), np.int64)
+    places = np.minimum(np.searchsorted(ordered, keys), len(ordered) - 1)
+    return ordered[places] == keys, places
+
+
+@dataclass(frozen=True)
+class Column:
+    folder: str
+
+    @classmethod
+    def of(cls, store: str, spec: dict[str, Any], output: str) -> "Column":
+        """One output of one encoder, whose key covers its weights and preprocessing."""
+        name = re.sub(r"[^\w.-]+", "-", spec.get("architecture") or spec["name"].split("/")[-1])
+        return cls(f"{store}/features/{FORMAT}/{name}-{spec['key']}-{output}")
+
+    @classmethod
+    def manifest(cls, store: str) -> "Column":
+        """From a photo's address and version to the key of its content."""
+        return cls(f"{store}/features/{FORMAT}/manifest")
+
+    def mark_used(self) -> None:
+        storage.write_bytes(f"{self.folder}/used", b"")
+
+    def add(self, keys: np.ndarray, values: np.ndarray) -> None:
+        if not len(keys):
+            return
+        flat = pa.FixedSizeListArray.from_arrays(pa.array(values.reshape(-1)), values[0].size)
+        table = pa.table({"key": keys, "value": flat}, metadata={"shape": json.dumps(values.shape[1:])})
+        name = f"{self.folder}/{uuid.uuid4().hex}"
+        with storage.publishing(f"{name}.arrow") as draft, pa.ipc.new_file(draft, table.schema) as file:
+            file.write_table(table)
+        storage.write_bytes(f"{name}.keys", keys.tobytes())
+
+    def _shards(self) -> Iterator[tuple[str, np.ndarray]]:
+        paths = {entry.path for entry in storage.listing(self.folder)}
+        names = sorted(p[:-5] for p in paths if p.endswith(".keys") and f"{p[:-5]}.arrow" in paths)
+        with ThreadPoolExecutor(storage.CONNECTIONS if storage.is_s3(self.folder) else 1) as pool:
+            listed = pool.map(lambda name: storage.read_bytes(f"{name}.keys"), names)
+            for name, keys in zip(names, listed, strict=True):
+                yield f"{name}.arrow", np.frombuffer(keys, KEY)
+
+    def keys(self) -> np.ndarray:
+        return np.unique(np.concatenate([as_keys([]), *(keys for _, keys in self._shards())]))
+
+    def read_into(self, out: np.ndarray, keys: np.ndarray) -> np.ndarray:
+        """Fill row `i` of `out` for each distinct `keys[i]` that is stored; return which were."""
+        order = np.argsort(keys)
+        ordered, filled = keys[order], np.zeros(len(keys), bool)
+        work = []
+        for path, held in self._shards():
+            wanted, places = find(ordered, held)
+            sources = np.flatnonzero(wanted)
+            sources = sources[~filled[order[places[sources]]]]
+            if len(sources):
+                work.append((path, sources, order[places[sources]]))
+                filled[work[-1][2]] = True
+
+        def copy(path: str, sources: np.ndarray, targets: np.ndarray) -> None:
+            with storage.local(path) as shard, pa.memory_map(shard) as file:
+                try:
+                    values = pa.ipc.open_file(file).get_batch(0)["value"].values.to_numpy()
+                except pa.ArrowInvalid:
+                    raise VistarayError(f"{path} is damaged. Delete it and run again.") from None
+                out[targets] = values.reshape(-1, *out.shape[1:])[sources]
+
+        with ThreadPoolExecutor(8 if storage.is_s3(self.folder) else 1) as pool:
+            list(pool.map(lambda job: copy(*job), work))
+        return filled
+
+
+@dataclass(frozen=True)
+class Selection:
+    """The features of one table, in its order."""
+
+    column: Column
+    keys: np.ndarray
+    shape: tuple[int, ...]
+
+    def staged(self, folder: str) -> np.ndarray:
+        """Memory-mapped from one file in `folder`, which the first worker on a node gathers."""
+        from filelock import FileLock
+
+        os.makedirs(folder, mode=0o700, exist_ok=True)
+        path = f"{folder}/{storage.digest(self.column.folder, self.keys.tobytes())}.f16"
+        shape = (len(self.keys), *self.shape)
+        with FileLock(f"{path}.lock"):
+            if not os.path.exists(path):
+                self._gather(f"{path}.partial", shape)
+                os.replace(f"{path}.partial", path)
+        return np.asarray(np.memmap(path, np.float16, "r", shape=shape))
+
+    def _gather(self, path: str, shape: tuple[int, ...]) -> None:
+        size, disk = 2 * int(np.prod(shape)), os.statvfs(os.path.dirname(path))
+        if size > (free := disk.f_bavail * disk.f_frsize):
+            raise VistarayError(
+                f"This table's features need {size / 1e6:,.0f} MB in {os.path.dirname(path)}, which "
+                f"has {free / 1e6:,.0f} MB free. Free some space, or set TMPDIR to a larger disk."
+            )
+        with open(path, "wb") as file:
+            file.truncate(size)
+            if hasattr(os, "posix_fallocate"):  # a mapped write to a full disk kills the process
+                os.posix_fallocate(file.fileno(), 0, size)
+        if not self.column.read_into(np.memmap(path, np.float16, "r+", shape=shape), self.keys).all():
+            raise VistarayError(f"Features have gone from {self.column.folder}. Run the command again.")

@@ -1,0 +1,59 @@
+"""Encoding a table's photos on their own, with the outputs that its model will ask for."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from vistaray.models.config import NO_BACKBONE, Config
+from vistaray.models.encoders.frozen import Frozen
+from vistaray.models.encoders.photo import REGIONS, WHOLE, download_backbone, no_backbone
+from vistaray.models.errors import InputError
+from vistaray.pipelines import storage
+from vistaray.pipelines.cluster import Cluster
+from vistaray.pipelines.console import Stopwatch
+from vistaray.pipelines.features.extraction import encode_photos
+from vistaray.pipelines.inputs import photos
+from vistaray.pipelines.inputs.records import Columns
+from vistaray.pipelines.inputs.tables import Reading, stream_rows, table_name
+
+
+def choose_backbone(
+    config: Config, addresses: Sequence[str], output: str, reading: Reading
+) -> Frozen:
+    """The named backbone, or none if every photo is a ready-made feature."""
+    if config.backbone != NO_BACKBONE and not all(address.lower().endswith(".npy") for address in addresses):
+        return download_backbone(config.backbone, config.image_size, config.half_precision)
+    read = photos.each(
+        lambda address: photos.ready_made(photos.fetch(address, reading.allow_private_urls)).shape,
+        addresses[:: -(-len(addresses) // 25)],
+    )
+    shapes = [shape for shape in read if isinstance(shape, tuple)]
+    if not shapes:
+        raise InputError(f"No ready-made feature can be read, such as {addresses[0]} ({read[0]}).")
+    shape = max(shapes, key=shapes.count)
+    if output == REGIONS and len(shape) == 1:
+        shape = (1, *shape)
+    if len(shape) != 1 + (output == REGIONS):
+        needed = "regions x channels" if output == REGIONS else "one vector"
+        raise InputError(f"{addresses[0]} has shape {shape}, but the model needs {needed} a photo.")
+    return no_backbone(output, shape)
+
+
+def extract_table(
+    table: Any, config: Config, store: str, reading: Reading, watch: Stopwatch
+) -> dict[str, int]:
+    with watch.stage("read"):
+        role = "photo" if "photo" in reading.columns else "photos"
+        addresses, tagged, worded = [], False, False
+        for row in stream_rows(table, Columns((role,), ("tags", "text"), reading.columns), reading.encoding):
+            addresses += row.photos
+            tagged, worded = tagged or bool(row.tags), worded or bool(row.text)
+    if not addresses:
+        raise InputError(f"{table_name(table)} names no photos.")
+    storage.check_writable(store)
+    # Regions are a hundred times the size of the one vector that reviews need.
+    outputs = [WHOLE] if worded and not tagged else [REGIONS, WHOLE]
+    with watch.stage("load"):
+        backbone = choose_backbone(config, addresses, outputs[0], reading)
+    with Cluster(store) as cluster, watch.stage("extract"):
+        outputs = [output for output in outputs if output in backbone.spec["shapes"]]
+        return encode_photos(addresses, backbone, outputs, store, cluster, reading).counts

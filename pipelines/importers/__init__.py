@@ -1,0 +1,1 @@
+"""The public data sets, from the form their authors ship to vistaray's tables."""

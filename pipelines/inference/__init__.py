@@ -1,0 +1,1 @@
+"""Using a trained model. Only `distributed` touches Ray, and only for large tables."""

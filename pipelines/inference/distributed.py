@@ -1,0 +1,40 @@
+"""Prediction on Ray Data."""
+
+import pickle
+from collections.abc import Generator, Iterable
+from functools import partial
+
+import pyarrow as pa
+import torch
+
+from vistaray.pipelines.bundle import Bundle
+from vistaray.pipelines.cluster import Cluster
+from vistaray.pipelines.features.pool import Step, run_on_ray
+from vistaray.pipelines.inference.predictor import Answers, Predictor, predictor_for
+from vistaray.pipelines.inference.stream import batched
+from vistaray.pipelines.inputs.tables import Row
+
+# Ray Data is given this much of the table at a time, which bounds memory however long it is.
+WINDOW_ROWS = 100_000
+
+
+def _boxed(value: object) -> pa.Table:
+    """Only for the trip through Ray's object store, which pickles its messages anyway."""
+    return pa.table({"box": pa.array([pickle.dumps(value)], pa.large_binary())})
+
+
+def _opened(table: pa.Table) -> list:
+    return [pickle.loads(box) for box in table["box"].to_pylist()]
+
+
+def _step(bundle: Bundle, allow_private: bool, device: torch.device) -> Step:
+    predictor = predictor_for(bundle, device, allow_private)
+    return lambda table: pa.concat_tables(_boxed(predictor.answer(rows)) for rows in _opened(table))
+
+
+def answers_on_ray(predictor: Predictor, chunks: Iterable[list[Row]]) -> Generator[Answers, None, None]:
+    factory = partial(_step, predictor.bundle, predictor.allow_private)
+    with Cluster() as cluster:
+        for window in batched(map(_boxed, chunks), WINDOW_ROWS // predictor.chunk):
+            for done in run_on_ray(cluster, window, factory, ordered=True):
+                yield from _opened(done)

@@ -1,0 +1,137 @@
+"""The one prediction path, for evaluate, predict, explain, index and the served model."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import torch
+from torch import nn
+
+from vistaray.models.devices import CPU, send
+from vistaray.models.encoders.photo import PhotoEncoder
+from vistaray.models.metrics import Scores
+from vistaray.pipelines import storage
+from vistaray.pipelines.bundle import Bundle
+from vistaray.pipelines.inputs import photos
+from vistaray.pipelines.inputs.photos import Decoder, UnreadableError
+from vistaray.pipelines.inputs.tables import Row
+
+PHOTOS_AT_ONCE = 64
+
+
+@dataclass
+class Answers:
+    """A model's outputs for some rows. Each array has one entry a row."""
+
+    rows: Sequence[Row]
+    arrays: dict[str, np.ndarray]
+    problems: dict[Any, str] = field(default_factory=dict)  # why each unreadable photo is so
+
+    @classmethod
+    def joined(cls, parts: Sequence["Answers"]) -> "Answers":
+        arrays = {name: np.concatenate([part.arrays[name] for part in parts]) for name in parts[0].arrays}
+        problems = {photo: why for part in parts for photo, why in part.problems.items()}
+        return cls([row for part in parts for row in part.rows], arrays, problems)
+
+    def only(self, mask: np.ndarray) -> "Answers":
+        rows = [row for row, kept in zip(self.rows, mask, strict=True) if kept]
+        return Answers(rows, {name: array[mask] for name, array in self.arrays.items()}, self.problems)
+
+    def failures(self, rows: Sequence[Row]) -> list[tuple[Any, str]]:
+        return [(p, self.problems[p]) for row in rows for p in row.photos if p in self.problems]
+
+    def note(self, row: Row) -> str | None:
+        notes = (f"Could not read {storage.redacted(p)}: {why}" for p, why in self.failures([row]))
+        return "; ".join(notes) or None
+
+
+@dataclass
+class Photos:
+    places: dict[Any, int]  # of each readable photo in `features`
+    features: dict[str, np.ndarray]
+    keys: dict[Any, str]
+    problems: dict[Any, str]
+
+
+class Predictor(ABC):
+    chunk: int  # rows to give `answer` at a time
+
+    def __init__(self, bundle: Bundle, device: torch.device, allow_private: bool, outputs: Sequence[str]) -> None:
+        self.bundle, self.device, self.allow_private = bundle, device, allow_private
+        self.config, self.shape, self.outputs = bundle.config, bundle.shape, outputs
+
+    # Encoders and networks are built on first use: a driver that hands the work to Ray needs none.
+    @cached_property
+    def photo_encoder(self) -> PhotoEncoder:
+        assert self.bundle.backbone
+        return PhotoEncoder(self.bundle.backbone, self.outputs, self.device)
+
+    def warm_up(self) -> None:
+        """Build everything now, so that a server's first request is as quick as the rest."""
+        self.answer([Row("", "")])
+        if self.bundle.backbone:
+            self.photo_encoder  # noqa: B018
+
+    def _ready(self, network: nn.Module) -> Any:
+        weights = {name: send(array, CPU) for name, array in self.bundle.weights.items()}
+        network.load_state_dict(weights, assign=True)
+        return network.eval().requires_grad_(False).to(self.device)
+
+    def photos_of(self, row: Row) -> tuple[Any, ...]:
+        """Those of a row's photos that the model looks at."""
+        return row.photos[: getattr(self.config, "max_photos", 1)] if self.bundle.backbone else ()
+
+    def _encode(self, rows: Sequence[Row]) -> Photos:
+        """Features exactly as the store would hold them, float16 included."""
+        found = Photos({}, {}, {}, {})
+        sources = list(dict.fromkeys(photo for row in rows for photo in self.photos_of(row)))
+        if not (sources and self.bundle.backbone):
+            return found
+        decode = Decoder.of(self.bundle.backbone.spec, self.outputs)
+
+        def load(source: str | bytes) -> tuple[str, np.ndarray]:
+            data = photos.fetch(source, self.allow_private)
+            return storage.digest(data), decode(data)
+
+        parts = []
+        for start in range(0, len(sources), PHOTOS_AT_ONCE):
+            some, inputs = sources[start : start + PHOTOS_AT_ONCE], []
+            for source, loaded in zip(some, photos.each(load, some, torch.get_num_threads()), strict=True):
+                if isinstance(loaded, UnreadableError):
+                    found.problems[source] = str(loaded)
+                else:
+                    found.places[source], found.keys[source] = len(found.places), loaded[0]
+                    inputs.append(loaded[1])
+            if inputs:
+                parts.append(self.photo_encoder(inputs))
+        if parts:
+            found.features = {name: np.concatenate([p[name] for p in parts]) for name in self.outputs}
+        return found
+
+    @abstractmethod
+    def answer(self, rows: Sequence[Row]) -> Answers:
+        """Besides the model's outputs, `arrays` holds each row's "identity"."""
+
+    @abstractmethod
+    def records(self, answers: Answers) -> list[dict[str, Any]]:
+        """The rows that `predict` writes."""
+
+    @abstractmethod
+    def schema(self) -> pa.Schema:
+        """Of `records`."""
+
+    @abstractmethod
+    def scores(self, answers: Answers) -> tuple[Scores, int]:
+        """The scores, and how many rows they count."""
+
+
+def predictor_for(bundle: Bundle, device: torch.device, allow_private: bool = False) -> Any:
+    from vistaray.pipelines.inference.reviews import ReviewPredictor
+    from vistaray.pipelines.inference.social import PhotoPredictor
+
+    kind = ReviewPredictor if bundle.config.model == "vistanet" else PhotoPredictor
+    return kind(bundle, device, allow_private)

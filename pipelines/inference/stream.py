@@ -1,0 +1,44 @@
+"""A model's answers for a whole table, in order: here if it is small, on Ray Data if it is large."""
+
+from collections.abc import Callable, Generator, Iterable, Iterator
+from itertools import islice
+from typing import TypeVar
+
+from vistaray.pipelines.console import Bar
+from vistaray.pipelines.inference.predictor import Answers, Predictor
+from vistaray.pipelines.inputs.photos import Failures
+from vistaray.pipelines.inputs.tables import Reading, Row
+
+RAY_ABOVE_ROWS = 2000
+T = TypeVar("T")
+
+
+def batched(items: Iterable[T], size: int) -> Iterator[list[T]]:
+    iterator = iter(items)
+    return iter(lambda: list(islice(iterator, size)), [])
+
+
+def answers_for(
+    predictor: Predictor, rows: Callable[[], Iterable[Row]], reading: Reading, store: str | None
+) -> Iterator[Answers]:
+    """`rows` is called twice. The first pass finds any bad row before there is work to lose."""
+    count = photos = 0
+    for row in rows():
+        count, photos = count + 1, photos + len(predictor.photos_of(row))
+    failures = Failures(photos, reading.max_unreadable, store)
+    chunks = batched(rows(), predictor.chunk)
+    if count > RAY_ABOVE_ROWS:
+        from vistaray.pipelines.inference.distributed import answers_on_ray
+
+        parts: Generator[Answers, None, None] = answers_on_ray(predictor, chunks)
+    else:
+        parts = (predictor.answer(chunk) for chunk in chunks)
+    try:
+        with Bar("Predicting", count, "rows") as bar:
+            for answers in parts:
+                failures.add(answers.failures(answers.rows))
+                bar.advance(len(answers.rows))
+                yield answers
+    finally:
+        parts.close()
+    failures.report()

@@ -1,0 +1,197 @@
+"""From a photo's address to upright RGB pixels, or to the reason why there are none."""
+
+import csv
+import io
+import os
+import stat
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import numpy as np
+import pillow_heif
+from PIL import Image, ImageOps
+
+from vistaray.models.errors import InputError
+from vistaray.pipelines import storage
+from vistaray.pipelines.console import note
+from vistaray.pipelines.inputs import web
+from vistaray.pipelines.outputs import spreadsheet_safe
+
+MAX_BYTES = 100_000_000
+MAX_PIXELS = 150_000_000
+FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "HEIF", "JPEG2000", "PPM")
+ALWAYS_TOLERATED = 8
+NPY_MAGIC = b"\x93NUMPY"
+T = TypeVar("T")
+
+pillow_heif.register_heif_opener()
+
+
+class UnreadableError(Exception):
+    """One photo cannot be used. The message is the reason."""
+
+
+def _reason(error: Exception) -> str:
+    if isinstance(error, FileNotFoundError):
+        return "not found"
+    return storage.redacted(getattr(error, "strerror", None) or str(error) or type(error).__name__)
+
+
+def _is_url(address: str) -> bool:
+    return address.lower().startswith(("https://", "http://"))
+
+
+def check_bytes(size: int) -> None:
+    if size > MAX_BYTES:
+        raise UnreadableError(f"over the limit of {MAX_BYTES // 10**6} MB")
+
+
+def version(address: str, allow_private: bool) -> str:
+    """A mark that changes when the photo does, found without reading it; empty if there is none."""
+    try:
+        if _is_url(address):
+            return web.version(address, allow_private)
+        entry = storage.stat(address)
+    except (OSError, ValueError) as error:
+        raise UnreadableError(_reason(error)) from None
+    check_bytes(entry.size)
+    return f"{entry.size} {entry.version}"
+
+
+def fetch(address: str | bytes, allow_private: bool) -> bytes:
+    if isinstance(address, bytes):
+        return address
+    try:
+        if _is_url(address):
+            data = web.fetch(address, MAX_BYTES + 1, allow_private)
+        else:
+            if not storage.is_s3(address):
+                if not stat.S_ISREG((status := os.stat(address)).st_mode):
+                    raise UnreadableError("not a file")
+                check_bytes(status.st_size)
+            data = storage.read_bytes(address, MAX_BYTES + 1)
+    except (OSError, ValueError) as error:
+        raise UnreadableError(_reason(error)) from None
+    check_bytes(len(data))
+    return data
+
+
+def upright(data: bytes, at_least: int) -> Image.Image:
+    """The picture as a viewer shows it. A JPEG is decoded at the least size that is enough."""
+    try:
+        image: Image.Image = Image.open(io.BytesIO(data), formats=FORMATS)
+        if image.width * image.height > MAX_PIXELS:
+            raise Image.DecompressionBombError
+        image.draft(None, (at_least, at_least))
+        ImageOps.exif_transpose(image, in_place=True)
+        if image.mode.startswith("I"):  # 16 bits of grey, which `convert` would clip
+            image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
+        if image.has_transparency_data:
+            white = Image.new("RGBA", image.size, "white")
+            image = Image.alpha_composite(white, image.convert("RGBA"))
+        return image if image.mode == "RGB" else image.convert("RGB")
+    except Image.DecompressionBombError:
+        raise UnreadableError(f"over the limit of {MAX_PIXELS // 10**6} megapixels") from None
+    except Image.UnidentifiedImageError:
+        kind = "a web page, not a photo" if data.lstrip()[:1] == b"<" else "not a photo"
+        raise UnreadableError(kind if data else "an empty file") from None
+    except Exception as error:  # each of Pillow's decoders fails in its own way
+        raise UnreadableError(f"damaged: {_reason(error)}") from None
+
+
+def ready_made(data: bytes) -> np.ndarray:
+    try:
+        feature = np.load(io.BytesIO(data), allow_pickle=False).squeeze().astype(np.float32)
+    except (ValueError, EOFError, TypeError, MemoryError) as error:
+        raise UnreadableError(f"not an array of numbers: {error}") from None
+    if not (np.abs(feature) <= np.finfo(np.float16).max).all():
+        raise UnreadableError("holds values that are not finite in float16")
+    return feature.astype(np.float16)
+
+
+@dataclass(frozen=True)
+class Decoder:
+    """Makes an encoder's input: uint8 pixels, or the float16 feature in a `.npy` file."""
+
+    size: int  # 0 if the model has no backbone
+    feature_shape: tuple[int, ...] | None  # None if a ready-made feature would not be enough
+
+    @classmethod
+    def of(cls, backbone: Mapping[str, Any], outputs: Sequence[str]) -> "Decoder":
+        shape = tuple(backbone["shapes"][outputs[0]]) if len(outputs) == 1 else None
+        return cls(backbone["size"], shape)
+
+    def __call__(self, data: bytes) -> np.ndarray:
+        if data.startswith(NPY_MAGIC):
+            feature = ready_made(data)
+            if feature.shape != self.feature_shape:
+                needed = self.feature_shape or "the photo itself"
+                raise UnreadableError(f"a feature of shape {feature.shape}; the model needs {needed}")
+            return feature
+        if not self.size:
+            raise UnreadableError("not a .npy feature, which is all that this model takes")
+        square = (self.size, self.size)  # no crop: maps and tags cover the whole photo
+        return np.asarray(upright(data, self.size).resize(square, Image.Resampling.BICUBIC))
+
+
+def each(
+    work: Callable[..., T], addresses: Sequence[str | bytes], threads: int = 1
+) -> list[T | UnreadableError]:
+    """Apply `work` to every address, many at once if some are remote. Failures are returned."""
+
+    def attempt(address: str | bytes) -> T | UnreadableError:
+        try:
+            return work(address)
+        except UnreadableError as error:
+            return UnreadableError(str(error))  # without the traceback, which holds the bytes
+
+    if any(isinstance(address, str) and "://" in address for address in addresses):
+        threads = storage.CONNECTIONS // 2
+    if min(threads, len(addresses)) <= 1:
+        return [attempt(address) for address in addresses]
+    pool = ThreadPoolExecutor(threads)
+    try:
+        return list(pool.map(attempt, addresses))
+    finally:
+        pool.shutdown(wait=False, cancel_futures=True)
+
+
+class Failures:
+    """The photos that could not be read, of `total`. Too many of them stop the job."""
+
+    def __init__(self, total: int, max_share: float, store: str | None) -> None:
+        self.total, self.max_share, self.store = total, max_share, store
+        self.reasons: dict[str, str] = {}
+        self.count = 0
+
+    def add(self, reasons: Sequence[tuple[str, str]]) -> None:
+        self.reasons.update(reasons)
+        self.count += len(reasons)
+        if self.too_many(self.max_share):
+            raise InputError(
+                f"Stopped: {self._summary()} Paths are taken from the table's folder. If this "
+                "many failures are expected, raise --max-unreadable."
+            )
+
+    def too_many(self, share: float) -> bool:
+        everything = self.count == self.total > 2 and share < 1
+        return everything or self.count > max(ALWAYS_TOLERATED, share * self.total)
+
+    def _summary(self) -> str:
+        address, reason = next(iter(self.reasons.items()))
+        summary = f"{self.count:,} of {self.total:,} photos could not be read, such as "
+        summary += f"{storage.redacted(address)} ({reason})."
+        if self.store is None:
+            return summary
+        listed = io.StringIO()
+        lines = [(spreadsheet_safe(storage.redacted(a)), why) for a, why in self.reasons.items()]
+        csv.writer(listed).writerows([("photo", "reason"), *lines])
+        path = f"{self.store}/unreadable/{storage.digest(*sorted(self.reasons))[:12]}.csv"
+        storage.write_bytes(path, listed.getvalue().encode(errors="backslashreplace"))
+        return f"{summary} They are listed in {path}."
+
+    def report(self) -> None:
+        if self.reasons:
+            note(self._summary())

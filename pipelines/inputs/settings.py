@@ -1,0 +1,91 @@
+"""A checked config: the preset, then a YAML file, then `--set`."""
+
+import dataclasses
+import os
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import yaml
+from pydantic import TypeAdapter, ValidationError
+
+from vistaray.models.config import Config
+from vistaray.models.dman.config import DmanConfig
+from vistaray.models.errors import InputError, suggest
+from vistaray.models.vistanet.config import VistaNetConfig
+from vistaray.pipelines import storage
+
+CONFIGS: dict[str, type[Config]] = {"vistanet": VistaNetConfig, "dman": DmanConfig}
+
+
+def pairs(given: Mapping[str, Any] | Iterable[str] | None, option: str) -> dict[str, Any]:
+    """KEY=VALUE strings, or a mapping, as a dict."""
+    if isinstance(given, Mapping):
+        return dict(given)
+    items = [given] if isinstance(given, str) else list(given or ())
+    for item in items:
+        if "=" not in item:
+            raise InputError(f"{option} {item}: write it as KEY=VALUE.")
+    return {key.strip(): value for key, value in (item.split("=", 1) for item in items)}
+
+
+def read_yaml(source: str | os.PathLike[str] | Mapping[str, Any], option: str) -> dict[str, Any]:
+    if isinstance(source, Mapping):
+        return dict(source)
+    try:
+        content = yaml.safe_load(storage.read_bytes(storage.absolute(source)))
+    except (OSError, yaml.YAMLError) as error:
+        reason = getattr(error, "strerror", None) or " ".join(str(error).split())
+        raise InputError(f"{option} {os.fspath(source)} cannot be read: {reason}") from None
+    if not isinstance(content, dict | None):
+        raise InputError(f"{option} {os.fspath(source)} must hold lines of `setting: value`.")
+    return content or {}
+
+
+def _typed(key: str, value: Any) -> Any:
+    """Pydantic converts strings to numbers and flags; these are the forms it does not know."""
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
+    if isinstance(value, str) and key == "text_encoders":
+        return [name.strip(" '\"") for name in value.strip("[]").split(",") if name.strip()]
+    return None if value in ("null", "None", "") else value
+
+
+def build_config(model: str, values: Mapping[str, Any]) -> Any:
+    kind = CONFIGS[model]
+    known = [field.name for field in dataclasses.fields(kind)]
+    for key in values:
+        if key not in known:
+            raise InputError(f"{model} has no setting {key!r}. {suggest(str(key), known)}")
+    try:
+        config = TypeAdapter(kind).validate_python({k: _typed(k, v) for k, v in values.items()})
+    except ValidationError as error:
+        first = error.errors()[0]
+        raise InputError(f"Setting {first['loc'][0]}={first['input']}: {first['msg']}.") from None
+    if config.metric not in kind.metrics:
+        raise InputError(f"Setting metric={config.metric}: {suggest(config.metric, kind.metrics)}")
+    if isinstance(config, VistaNetConfig):
+        if config.glove and config.reader != "words":
+            raise InputError("Setting glove is for the GRU over words. Add --preset paper.")
+        if config.reader != "words" and not config.text_encoders:
+            raise InputError("Setting text_encoders needs at least one name.")
+        if config.reader == "tuned" and len(config.text_encoders) > 1:
+            raise InputError("Setting reader=tuned takes one name in text_encoders.")
+    return config
+
+
+def resolve_config(model: str, preset: str, file: Any = None, overrides: Any = None) -> Config:
+    if model not in CONFIGS:
+        raise InputError(f"There is no model {model!r}. {suggest(model, CONFIGS)}")
+    presets = CONFIGS[model].presets
+    if preset not in presets:
+        raise InputError(f"There is no --preset {preset!r}. {suggest(preset, presets)}")
+    from_file = {} if file is None else read_yaml(file, "--config")
+    return build_config(model, presets[preset] | from_file | pairs(overrides, "--set"))
+
+
+def changed(config: Config, values: Mapping[str, Any]) -> Any:
+    return build_config(config.model, dataclasses.asdict(config) | dict(values))
+
+
+def as_yaml(config: Config) -> str:
+    return yaml.safe_dump(dataclasses.asdict(config), sort_keys=False)

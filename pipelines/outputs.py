@@ -1,0 +1,63 @@
+"""Writing rows to JSON Lines, CSV or Parquet, a chunk at a time."""
+
+import csv
+import json
+import os
+import re
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from vistaray.models.errors import InputError
+from vistaray.pipelines import storage
+
+Chunks = Iterable[list[dict[str, Any]]]
+
+
+def spreadsheet_safe(text: str) -> str:
+    """A leading apostrophe makes spreadsheets show a cell that they would otherwise run."""
+    formula = text.lstrip()[:1] in ("=", "+", "-", "@") or text[:1] in ("\t", "\r")
+    return f"'{text}" if formula and not re.fullmatch(r"-\d+(\.\d+)?", text) else text
+
+
+def _jsonl(path: str, chunks: Chunks, schema: pa.Schema) -> None:
+    with open(path, "w", encoding="utf-8", errors="backslashreplace") as file:
+        for chunk in chunks:
+            file.writelines(json.dumps(row, ensure_ascii=False) + "\n" for row in chunk)
+
+
+def _csv(path: str, chunks: Chunks, schema: pa.Schema) -> None:
+    def cell(value: Any) -> str:
+        if isinstance(value, str):
+            return spreadsheet_safe(value)
+        return "" if value is None else json.dumps(value, ensure_ascii=False)
+
+    with open(path, "w", encoding="utf-8", errors="backslashreplace", newline="") as file:
+        writer = csv.writer(file)
+        writer.writerow(schema.names)
+        for chunk in chunks:
+            writer.writerows([cell(row[name]) for name in schema.names] for row in chunk)
+
+
+def _parquet(path: str, chunks: Chunks, schema: pa.Schema) -> None:
+    with pq.ParquetWriter(path, schema) as writer:
+        for chunk in chunks:
+            writer.write_table(pa.Table.from_pylist(chunk, schema))
+
+
+WRITERS = {".jsonl": _jsonl, ".csv": _csv, ".parquet": _parquet}
+
+
+def writer_for(path: str) -> Callable[[Chunks, pa.Schema], None]:
+    """Check the file's name now; write it, whole or not at all, later."""
+    write = WRITERS.get(os.path.splitext(path)[1].lower())
+    if write is None:
+        raise InputError(f"--output {path} must end in one of {', '.join(WRITERS)}.")
+
+    def publish(chunks: Chunks, schema: pa.Schema) -> None:
+        with storage.publishing(path) as draft:
+            write(draft, chunks, schema)
+
+    return publish

@@ -1,0 +1,99 @@
+"""Process-wide state: the switches that keep libraries local and quiet, and putting them back."""
+
+import logging
+import os
+import signal
+import sys
+import threading
+import warnings
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, redirect_stdout
+
+from vistaray.models.errors import InputError
+from vistaray.pipelines import storage
+
+# Defaults for the driver and every worker. A value that the user has set wins.
+SWITCHES = {
+    "RAY_USAGE_STATS_ENABLED": "0",
+    "RAY_USAGE_STATS_REPORT_URL": "disabled",
+    "MLFLOW_DISABLE_TELEMETRY": "true",
+    "MLFLOW_MODEL_CATALOG_URI": "",
+    "MLFLOW_CONFIGURE_LOGGING": "false",
+    "MLFLOW_ENABLE_ARTIFACTS_PROGRESS_BAR": "false",
+    "MLFLOW_HTTP_REQUEST_MAX_RETRIES": "4",  # about half a minute, where the default is four
+    "HF_HUB_DISABLE_TELEMETRY": "1",
+    "TOKENIZERS_PARALLELISM": "false",
+    "RAY_TRAIN_HEALTH_CHECK_INTERVAL_S": "0.2",
+    "RAY_TRAIN_WORKER_GROUP_START_TIMEOUT_S": "60",
+    "RAY_CHDIR_TO_TRIAL_DIR": "0",
+    "TUNE_DISABLE_AUTO_CALLBACK_LOGGERS": "1",
+    "TUNE_DISABLE_SIGINT_HANDLER": "1",
+}
+NOISY_LOGGERS = (
+    *("ray", "ray.data", "ray.train", "ray.tune", "mlflow", "alembic", "optuna"),
+    *("transformers", "timm", "huggingface_hub", "matplotlib"),
+)
+
+
+@contextmanager
+def environment(values: Mapping[str, str]) -> Iterator[None]:
+    """Set variables for a block. Afterwards the environment is as it was, whoever changed it."""
+    before = dict(os.environ)
+    os.environ.update(values)
+    try:
+        yield
+    finally:
+        for name in os.environ.keys() - before.keys():
+            del os.environ[name]
+        os.environ.update({k: v for k, v in before.items() if os.environ.get(k) != v})
+
+
+def hush() -> None:
+    """Silence the libraries' loggers. Many reset theirs on import, so call this after one."""
+    if not os.environ.get("VISTARAY_DEBUG"):
+        for name in NOISY_LOGGERS:
+            logging.getLogger(name).setLevel(logging.CRITICAL)
+
+
+@contextmanager
+def as_guest() -> Iterator[None]:
+    """Run a job, then give the caller back their environment, logging, stdout and signals."""
+    names = ("", *NOISY_LOGGERS, *logging.root.manager.loggerDict)
+    loggers = [logging.getLogger(name) for name in names]
+    saved = [(log.level, list(log.handlers), log.propagate, log.disabled) for log in loggers]
+    main = threading.current_thread() is threading.main_thread()
+    signals = {number: signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM)}
+    unset = {name: value for name, value in SWITCHES.items() if name not in os.environ}
+    try:
+        with environment(unset), warnings.catch_warnings(), redirect_stdout(sys.stderr):
+            if not os.environ.get("VISTARAY_DEBUG"):
+                warnings.simplefilter("ignore")
+            hush()
+            yield
+    finally:
+        for log, (level, *rest) in zip(loggers, saved, strict=True):
+            log.handlers, log.propagate, log.disabled = rest  # type: ignore[assignment]
+            if log.level != level:
+                log.setLevel(level)
+        for number, handler in signals.items():
+            if main and handler is not None:
+                signal.signal(number, handler)
+
+
+def joins_cluster() -> bool:
+    """Whether Ray is there already: the caller's session, or a cluster named by RAY_ADDRESS."""
+    ray = sys.modules.get("ray")
+    return bool(ray and ray.is_initialized()) or os.environ.get("RAY_ADDRESS", "") not in ("", "local")
+
+
+def lasting(path: str | os.PathLike[str], option: str, spare: object = None) -> str:
+    """The absolute path for an output, unless it is the input `spare` or would vanish with a job."""
+    resolved = storage.absolute(path)
+    if isinstance(spare, str | os.PathLike) and os.path.realpath(storage.absolute(spare)) == os.path.realpath(resolved):
+        raise InputError(f"{option} {path} is the input itself, which would be lost. Choose another.")
+    if "/runtime_resources/working_dir_files/" in resolved:
+        raise InputError(
+            f"{option} {path} is inside the job's uploaded folder, which vanishes with the job. "
+            f"Give {option} an s3:// address or an absolute path."
+        )
+    return resolved

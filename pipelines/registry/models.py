@@ -1,0 +1,142 @@
+"""Registered models: saving one for MLflow, its versions and aliases, and finding one by URI."""
+
+import json
+import os
+import re
+import subprocess
+import tempfile
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+import vistaray
+from vistaray.models.errors import InputError
+from vistaray.pipelines import storage
+from vistaray.pipelines.bundle import Bundle
+from vistaray.pipelines.registry.tracking import Run, Tracker, TrackingError
+
+# What loading and predicting import. Ray is not among them.
+SERVING_PACKAGES = (
+    *("mlflow", "torch", "torchvision", "timm", "transformers", "tokenizers", "safetensors", "numpy"),
+    *("pandas", "pyarrow", "pillow", "pillow-heif", "sentencex", "rich", "urllib3"),
+)
+PACKAGE = Path(vistaray.__file__).parent
+
+
+def code_version() -> str:
+    """The release, the commit if this is a checkout, and a digest of the source that ran."""
+    sources = sorted(path for part in ("jobs", "pipelines", "models") for path in (PACKAGE / part).rglob("*.py"))
+    described = f"{vistaray.__version__}+{storage.digest(*(path.read_bytes() for path in sources))[:8]}"
+    if not (PACKAGE.parent / ".git").exists():
+        return described
+    git = subprocess.run("git rev-parse --short HEAD", shell=True, cwd=PACKAGE, capture_output=True, text=True)
+    return f"{described} {git.stdout}".strip()
+
+
+def save_model(bundle: Bundle, folder: str) -> None:
+    """An MLflow pyfunc that carries its own code and every weight."""
+    import mlflow.pyfunc
+
+    from vistaray.pipelines.inference import serving
+
+    mlflow.pyfunc.save_model(
+        folder,
+        loader_module=serving.__name__,
+        code_paths=[str(PACKAGE)],
+        signature=serving.signature(bundle.config.model),
+        pip_requirements=[f"{name}=={version(name).split('+')[0]}" for name in SERVING_PACKAGES],
+    )
+    bundle.save(folder)
+
+
+def _versions(client: Any, name: str) -> list[Any]:
+    return list(client.search_model_versions(f"name = '{name}'"))
+
+
+def register(run: Run, folder: str, name: str, facts: Mapping[str, Any]) -> tuple[str, str]:
+    """Returns the version and its alias. Only a name's first version becomes champion."""
+    run.log_folder(folder, "model")
+    tags = {key: value if isinstance(value, str) else json.dumps(value) for key, value in facts.items()}
+    with run.tracker.client() as client:
+        earlier = _versions(client, name)
+        if not earlier and not client.search_registered_models(f"name = '{name}'"):
+            client.create_registered_model(name)
+        mine = next((found for found in earlier if found.run_id == run.id), None)  # from a retry
+        source = f"{client.get_run(run.id).info.artifact_uri}/model"
+        mine = mine or client.create_model_version(name, source, run.id, tags)
+        first = int(mine.version) == min(int(found.version) for found in _versions(client, name))
+        alias = "champion" if first else "challenger"
+        client.set_registered_model_alias(name, alias, mine.version)
+    return str(mine.version), alias
+
+
+@contextmanager
+def _looking_up(uri: str, tracker: Tracker) -> Iterator[Any]:
+    hint = "Check the name, and --storage or MLFLOW_TRACKING_URI."
+    if not tracker.exists():
+        raise InputError(f"{uri} is not there: {tracker.store} holds no models. {hint}")
+    try:
+        with tracker.client(write=False) as client:
+            yield client
+    except TrackingError as error:
+        raise InputError(f"{uri} is not there. {error} {hint}") if error.not_found else error from None
+
+
+def find_version(uri: str, tracker: Tracker) -> Any:
+    """The registered version behind `models:/NAME/3`, `models:/NAME@alias` or `runs:/ID/model`."""
+    named = re.fullmatch(r"models:/([\w. -]+)(?:@([\w-]+)|/(\d+|latest))", uri)
+    run = re.fullmatch(r"runs:/(\w+)(?:/model/?)?", uri)
+    if not (named or run):
+        raise InputError(f"{uri} is not a registered model. Write models:/NAME/3 or models:/NAME@champion.")
+    with _looking_up(uri, tracker) as client:
+        if named and named[2]:
+            return client.get_model_version_by_alias(named[1], named[2])
+        if named and named[3] != "latest":
+            return client.get_model_version(named[1], named[3])
+        found = _versions(client, named[1]) if named else client.search_model_versions(f"run_id = '{run and run[1]}'")
+    if not found:
+        raise InputError(f"{uri} has no registered version.")
+    return max(found, key=lambda candidate: int(candidate.version))
+
+
+@contextmanager
+def model_folder(model: str | os.PathLike[str], store: str) -> Iterator[str]:
+    """A local folder that holds the model, for as long as the block runs."""
+    source = os.fspath(model)
+    if source.startswith(("models:", "runs:")):
+        tracker = Tracker(store)
+        uri, source = source, find_version(source, tracker).source
+        if not storage.is_s3(source) and not os.path.isdir(source):
+            from mlflow.artifacts import download_artifacts
+
+            with tempfile.TemporaryDirectory(prefix="vistaray-") as scratch, _looking_up(uri, tracker):
+                yield download_artifacts(source, dst_path=scratch, tracking_uri=tracker.uri)
+            return
+    elif not storage.is_s3(source) and not os.path.isdir(os.path.expanduser(source)):
+        raise InputError(f"{source} is not a folder. A registered model is written models:/NAME@champion.")
+    with storage.local(storage.absolute(source)) as folder:
+        yield folder
+
+
+def load_bundle(model: str | os.PathLike[str], store: str) -> Bundle:
+    with model_folder(model, store) as folder:
+        return Bundle.load(folder)
+
+
+def champion_of(name: str, tracker: Tracker) -> str | None:
+    with tracker.client(write=False) as client:
+        number = client.get_registered_model(name).aliases.get("champion")
+    return None if number is None else str(number)
+
+
+def crown(name: str, number: str, tracker: Tracker) -> None:
+    """Make a version champion. The one it replaces becomes `previous`, for rolling back."""
+    with tracker.client() as client:
+        aliases = {alias: str(held) for alias, held in client.get_registered_model(name).aliases.items()}
+        if aliases.get("champion", number) != number:
+            client.set_registered_model_alias(name, "previous", aliases["champion"])
+        client.set_registered_model_alias(name, "champion", number)
+        if aliases.get("challenger") == number:
+            client.delete_registered_model_alias(name, "challenger")

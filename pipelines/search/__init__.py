@@ -1,0 +1,1 @@
+"""Finding photos by tag or by example."""

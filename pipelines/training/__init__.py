@@ -1,0 +1,1 @@
+"""From checked rows to trained weights: one run, a sweep or a comparison."""

@@ -1,0 +1,100 @@
+"""Running a plan on Ray Train, while following its progress."""
+
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from typing import Any
+
+from vistaray.models.errors import VistarayError
+from vistaray.pipelines import storage
+from vistaray.pipelines.cluster import unwrapped_errors
+from vistaray.pipelines.console import note
+from vistaray.pipelines.process import hush
+from vistaray.pipelines.training.loop import OnProgress
+from vistaray.pipelines.training.worker import Plan, Trained, work
+
+RESTARTS = 5
+
+
+def _worker(settings: dict[str, Any]) -> Trained | VistarayError:
+    import torch
+    import torch.distributed as dist
+    from ray.train import get_context
+
+    plan, context = settings["plan"], get_context()
+    if plan.share.gpus and context.get_world_size() > 1:
+        from ray.train.torch import get_device
+
+        torch.cuda.set_device(get_device())
+    if settings["meet"]:
+        # Ranks on one machine meet in a file. Torch's TCP store would listen on every interface.
+        from ray.train.collective import broadcast_from_rank_zero
+
+        path = broadcast_from_rank_zero(f"{settings['meet']}/{time.time_ns()}")
+        size = context.get_world_size()
+        dist.init_process_group("gloo", f"file://{path}", world_size=size, rank=context.get_world_rank())
+    return work(plan)
+
+
+@contextmanager
+def _following(plan: Plan, workers: int, on_progress: OnProgress) -> Iterator[None]:
+    path, done = f"{plan.folder}/progress.json", threading.Event()
+    storage.remove(path)
+
+    def follow() -> None:
+        started, waited, last = time.monotonic(), 30, None
+        while not done.wait(1.0 if storage.is_s3(path) else 0.2):
+            with suppress(OSError):
+                if (progress := storage.read_json(path)) != last and progress:
+                    on_progress(last := progress)
+            if last is None and time.monotonic() - started > waited:
+                note(
+                    f"Still waiting after {waited} s for {workers} worker(s) with {plan.share.cpus:g} "
+                    f"CPU(s) and {plan.share.gpus:g} GPU(s) each to start and copy their features."
+                )
+                waited += 60
+
+    thread = threading.Thread(target=follow, daemon=True)
+    thread.start()
+    try:
+        yield
+    finally:
+        done.set()
+    thread.join()
+    if progress := storage.read_json(path):
+        on_progress(progress)
+
+
+def run_ddp(plan: Plan, workers: int, meet: str | None, on_progress: OnProgress) -> Trained:
+    """`meet` is a private folder if all workers are on this machine."""
+    from ray.train import FailureConfig, RunConfig, ScalingConfig, TrainingFailedError
+    from ray.train.torch import TorchTrainer
+    from ray.train.v2.api.data_parallel_trainer import DataParallelTrainer
+
+    hush()
+    share = plan.share
+    meet = meet if workers > 1 and not share.gpus else None
+    # TorchTrainer sets up gloo or NCCL over TCP. Its base class starts seconds sooner without that.
+    trainer = (TorchTrainer if workers > 1 and not meet else DataParallelTrainer)(
+        _worker,
+        train_loop_config={"plan": plan, "meet": meet},
+        scaling_config=ScalingConfig(
+            num_workers=workers,
+            use_gpu=share.gpus > 0,
+            resources_per_worker={"CPU": share.cpus} | ({"GPU": share.gpus} if share.gpus else {}),
+        ),
+        run_config=RunConfig(name="ray", storage_path=plan.folder, failure_config=FailureConfig(max_failures=RESTARTS)),
+    )
+    try:
+        with _following(plan, workers, on_progress), unwrapped_errors():
+            outcome = trainer.fit().return_value
+    except SystemExit:  # how Ray Train ends after Ctrl-C
+        raise KeyboardInterrupt from None
+    except TrainingFailedError as error:
+        raise VistarayError(f"Training failed {RESTARTS + 1} times. The last time: {error}") from None
+    if outcome is None:
+        raise KeyboardInterrupt
+    if isinstance(outcome, VistarayError):
+        raise outcome
+    return outcome

@@ -1,0 +1,66 @@
+"""What training would be given, found without Ray, torch or any encoding."""
+
+from collections import Counter
+from typing import Any
+
+from vistaray.pipelines import storage
+from vistaray.pipelines.console import note
+from vistaray.pipelines.features.manifest import remembered_keys, survey
+from vistaray.pipelines.inputs import links, photos, splits, targets
+from vistaray.pipelines.inputs.photos import Failures
+from vistaray.pipelines.inputs.tables import label_names
+from vistaray.pipelines.training.request import Request
+
+# Up to this much is read, to find damaged files and copies. Past it, photos are only looked for.
+READ_PHOTOS, READ_REMOTE_PHOTOS, READ_BYTES = 20_000, 500, 1 << 30
+
+
+def _content_keys(request: Request, addresses: list[str], failures: Failures) -> tuple[dict[str, str], int]:
+    """Keys for the reachable photos, and how many of them are known by address only."""
+    stamps = survey(addresses, request.reading, failures)
+    keys = remembered_keys(request.store, stamps)
+    unknown = [address for address in stamps if address not in keys]
+    budget = READ_BYTES
+
+    def check(address: str) -> str:
+        nonlocal budget
+        if budget <= 0:
+            return address
+        data = photos.fetch(address, request.reading.allow_private_urls)
+        budget -= len(data)
+        if not data.startswith(photos.NPY_MAGIC):
+            photos.upright(data, 1)
+        return storage.digest(data)
+
+    sample = unknown[: READ_REMOTE_PHOTOS if any("://" in a for a in unknown) else READ_PHOTOS]
+    found = {address: address for address in unknown} | dict(zip(sample, photos.each(check, sample, 4), strict=True))
+    failures.add([(address, str(key)) for address, key in found.items() if not isinstance(key, str)])
+    keys |= {address: key for address, key in found.items() if isinstance(key, str)}
+    return keys, sum(address == key for address, key in keys.items())
+
+
+def dry_run(request: Request) -> dict[str, Any]:
+    rows, groups = request.read()
+    addresses = list(dict.fromkeys(photo for row in rows for photo in row.photos))
+    failures = Failures(len(addresses), 1, request.store)
+    keys, unread = _content_keys(request, addresses, failures)
+    failures.report()
+    if failures.too_many(request.reading.max_unreadable):
+        note("That is more than --max-unreadable allows, so training would stop.")
+    if unread:
+        note(f"{unread:,} photos were found but not read, so copies among them would go unnoticed here.")
+    known = keys | {address: address for address in failures.reasons}
+    sides = splits.assign(rows, known)
+    train = [row for row, side in zip(rows, sides, strict=True) if side == "train"]
+    counts = Counter(name.casefold() for row in rows for name in row.labels)
+    report: dict[str, Any] = {
+        "rows": {name: len(part) for name, part in splits.by_name(sides).items()},
+        "classes": {name: counts[name.casefold()] for name in label_names(rows)},
+        "leaks": splits.leaks(rows, sides, known),
+        "photos": {"reachable": len(keys), "unreadable": failures.count},
+    }
+    if groups is None:
+        targets.class_numbers(rows, targets.classes_of(train))
+        return report
+    trained, _ = links.divide(groups, sides, request.config.held_out_links)
+    return report | {"tags": len(targets.common_tags(train, request.config.max_tags)), "links": links.counts(trained)}

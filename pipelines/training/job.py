@@ -1,0 +1,187 @@
+"""One command's work on one table: its data, its folder in the store and its MLflow run."""
+
+import dataclasses
+import json
+import os
+import shutil
+import tempfile
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from itertools import count
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock, Timeout
+
+from vistaray.models.devices import CPU
+from vistaray.pipelines import storage
+from vistaray.pipelines.bundle import Bundle
+from vistaray.pipelines.cluster import Cluster, Share
+from vistaray.pipelines.console import Bar, Stopwatch, note
+from vistaray.pipelines.inference.predictor import predictor_for
+from vistaray.pipelines.inputs.settings import as_yaml
+from vistaray.pipelines.inputs.tables import table_name
+from vistaray.pipelines.pages.explanations import explanation_page
+from vistaray.pipelines.registry import models
+from vistaray.pipelines.registry.tracking import Run, Tracker, TrackingError
+from vistaray.pipelines.training import checkpoints, report
+from vistaray.pipelines.training.ddp import run_ddp
+from vistaray.pipelines.training.prepared import Prepared
+from vistaray.pipelines.training.request import Request
+from vistaray.pipelines.training.reviews import prepare_reviews
+from vistaray.pipelines.training.social import prepare_photos
+from vistaray.pipelines.training.worker import Plan, Trained, staging_folder
+
+EXPLAINED_ROWS = 12
+
+
+class Job(ExitStack):
+    """`purpose` holds the command and its own options. With the data and config it names the
+    job's folder, so the same command finds its checkpoints and a changed one never does."""
+
+    def __init__(self, request: Request, watch: Stopwatch, *purpose: Any, dashboard: bool = False) -> None:
+        super().__init__()
+        self.request, self.watch, self.purpose, self.dashboard = request, watch, purpose, dashboard
+
+    def __enter__(self) -> "Job":
+        with ExitStack() as stack:
+            self._open(stack)
+            self.push(stack.pop_all())
+        return self
+
+    def _open(self, stack: ExitStack) -> None:
+        request, watch = self.request, self.watch
+        with watch.stage("read"):
+            self.rows, self.groups = request.read()
+        storage.check_writable(request.store)
+        self.cluster = stack.enter_context(Cluster(request.store, self.dashboard))
+        with watch.stage("start"):
+            self.capacity = self.cluster.start()
+            self.share = self.capacity.share(request.workers, request.gpus_per_worker)
+            self.tracker = Tracker(request.store)
+            with self.tracker.client() as client:  # find an MLflow that is down before the long part
+                client.search_experiments(max_results=1)
+        self.prepared = self.prepare(request.config)
+        self.data = self.shipped(self.prepared)
+
+        described = json.dumps([checkpoints.FORMAT, request.name, dataclasses.asdict(request.config), *self.purpose])
+        self.key = self._claim(storage.digest(described, self.prepared.identity)[:16], stack)
+        self.folder = f"{request.store}/runs/{self.key}"
+        self.meet = stack.enter_context(tempfile.TemporaryDirectory()) if self.capacity.fixed else None
+        stack.callback(self._unstage)
+        self.run = stack.enter_context(self._tracked())
+
+    def prepare(self, config: Any) -> Prepared:
+        request = dataclasses.replace(self.request, config=config)
+        if self.groups is None:
+            return prepare_reviews(request, self.rows, self.cluster, self.watch)
+        return prepare_photos(request, self.rows, self.groups, self.cluster, self.watch)
+
+    def shipped(self, prepared: Prepared) -> Any:
+        import ray
+
+        return ray.put((prepared.data, prepared.features))
+
+    def _claim(self, key: str, stack: ExitStack) -> str:
+        """While the very same job is running on this machine, this one takes another folder."""
+        for copy in count():
+            with suppress(Timeout):
+                name = f"{key}-{copy}" if copy else key
+                lock = FileLock(f"{staging_folder(name)}.lock", timeout=0)
+                stack.enter_context(lock)
+                stack.callback(Path(lock.lock_file).unlink, missing_ok=True)
+                return name
+        raise AssertionError
+
+    def _unstage(self) -> None:
+        _unstage(self.key)
+        if not self.capacity.fixed:
+            with suppress(Exception):  # a node that has gone took its copy with it
+                self.cluster.on_every_node(_unstage, self.key)
+
+    @contextmanager
+    def _tracked(self) -> Iterator[Run]:
+        request, marker = self.request, f"{self.folder}/run.json"
+        earlier = storage.read_json(marker)
+        if earlier:
+            note(f"Resuming from {self.folder}.")
+        tags = {
+            "command": self.purpose[0],
+            "model": request.config.model,
+            "table": table_name(request.table),
+            "data_fingerprint": self.prepared.fingerprint,
+            "code_version": models.code_version(),
+        }
+        params = dataclasses.asdict(request.config) | {"workers": request.workers}
+        run = self.tracker.start(request.name, params, tags, earlier and earlier["run_id"])
+        storage.write_json(marker, {"run_id": run.id})
+        with run.watched():
+            yield run
+        storage.remove(self.folder)
+
+    def plan(self, config: Any, name: str, share: Share | None = None, test: bool = False) -> Plan:
+        splits = ("valid", "test") if test else ("valid",)
+        return Plan(config, self.data, f"{self.folder}/{name}", self.key, share or self.share, splits)
+
+    def train(self, plan: Plan, run: Run | None = None) -> Trained:
+        """On Ray Train, with a progress bar, and curves logged to `run` as they come."""
+        with Bar("Training", 1, "steps") as bar:
+
+            def show(progress: dict[str, Any]) -> None:
+                history, metric, bar.total = progress["history"], plan.config.metric, progress["steps"]
+                bar.update(progress["step"], f"epoch {len(history)}, valid {metric} {history[-1][metric]:.3f}" if history else "")
+                if run:
+                    run.log_curves(history, patient=True)
+
+            return run_ddp(plan, self.request.workers, self.meet, show)
+
+    def publish(self, plan: Plan, trained: Trained) -> dict[str, Any]:
+        """Log and register a trained model. Returns the keys that `train` and `tune` share."""
+        prepared, request = self.prepared, self.request
+        weights = {name: value.numpy() for name, value in checkpoints.load(plan.folder)[1]["network"].items()}
+        bundle = dataclasses.replace(prepared.bundle, config=plan.config, weights=weights)
+        split = "test" if trained.scores["test"] else "valid"
+        facts = {
+            "config": dataclasses.asdict(plan.config),
+            "data_fingerprint": prepared.fingerprint,
+            "code_version": models.code_version(),
+        }
+        facts |= {f"{s}_{k}": v for s, held in trained.scores.items() for k, v in held.items() if "/" not in k}
+        with self.watch.stage("register"), tempfile.TemporaryDirectory(prefix="vistaray-") as scratch:
+            models.save_model(bundle, f"{scratch}/model")
+            os.mkdir(logged := f"{scratch}/logged")
+            self._describe(bundle, trained, split, logged)
+            try:
+                self.run.log_curves(trained.history)
+                self.run.log_scores(trained.scores, {"best_epoch": str(trained.best_epoch), "rank_nodes": " ".join(trained.nodes)})
+                self.run.log_folder(logged)
+                number, alias = models.register(self.run, f"{scratch}/model", request.name, facts)
+            except TrackingError as error:
+                storage.copy_folder(f"{scratch}/model", f"{self.folder}/model")
+                raise TrackingError(
+                    f"{error}\nThe trained model is safe in {self.folder}/model. Run the same "
+                    "command once MLflow is back, to register it without training again."
+                ) from None
+        return prepared.report | {
+            "model_uri": f"models:/{request.name}/{number}",
+            "alias": alias,
+            "run_id": self.run.id,
+            "metrics": trained.scores,
+            "baseline": report.trivial_scores(prepared, split),
+            "best_epoch": trained.best_epoch,
+        }
+
+    def _describe(self, bundle: Bundle, trained: Trained, split: str, folder: str) -> None:
+        Path(folder, "config.yaml").write_text(as_yaml(bundle.config))
+        Path(folder, "data.json").write_text(json.dumps(self.prepared.report, indent=1))
+        report.write_report(self.prepared, trained, split, folder)
+        valid = self.prepared.data.splits["valid"]
+        sample = [self.prepared.rows[place] for place in valid[:: -(-len(valid) // EXPLAINED_ROWS)]]
+        predictor = predictor_for(bundle, CPU, self.request.reading.allow_private_urls)
+        title = f"{self.request.name}: a sample of validation rows"
+        page, _ = explanation_page(predictor, [predictor.answer(sample)], title, EXPLAINED_ROWS)
+        Path(folder, "explanations.html").write_bytes(page)
+
+
+def _unstage(key: str) -> None:
+    shutil.rmtree(staging_folder(key), ignore_errors=True)

@@ -1,0 +1,111 @@
+"""The one training loop: both models, one worker or many, inside a sweep or outside."""
+
+import math
+import time
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import nn
+
+from vistaray.models.errors import DivergedError, InputError
+from vistaray.models.learner import Learner
+from vistaray.models.task import Task
+from vistaray.pipelines import storage
+from vistaray.pipelines.training import checkpoints
+from vistaray.pipelines.training.checkpoints import State, Tensors
+
+LOOK_EVERY_STEPS = 16  # the only times within an epoch that the host waits for a GPU
+REPORT_EVERY_SECONDS = 1.0
+OnProgress = Callable[[dict[str, Any]], None]
+
+
+class Loop:
+    def __init__(self, task: Task, folder: str, on_progress: OnProgress | None = None) -> None:
+        self.task, self.folder, self.on_progress = task, folder, on_progress
+        self.leads = task.ranks.rank == 0
+        self.learner = Learner(task)
+        self.network: nn.Module = self.learner.network
+        self.steps = len(task.batches(0)) * task.config.epochs if task.iterates else 0
+        self.state, saved = checkpoints.load(folder)
+        self.best: Tensors = saved.get("best", {})
+        if saved:
+            self.network.load_state_dict(saved["network"])
+            self.learner.load_optimizer_state(saved.get("optimizer", {}))
+        self.saved_at = self.reported_at = time.monotonic()
+
+    def run(self) -> State:
+        """Train to the end, or carry on from the checkpoint, leaving the best network in place."""
+        config, state = self.task.config, self.state
+        self._report()
+        while (
+            not state.finished
+            and state.step < self.steps
+            and len(state.history) - state.best_epoch < config.patience
+        ):
+            self._train_epoch()
+            self._validate()
+            self._save()
+            self._report()
+        self.network.eval()
+        if not state.finished:
+            if self.best:
+                self.network.load_state_dict(self.best)
+            self.task.finish(self.network)
+            state.finished = True
+            if self.leads:
+                checkpoints.save(self.folder, state, network=self.network.state_dict())
+        return state
+
+    def _train_epoch(self) -> None:
+        task, state = self.task, self.state
+        batches = task.batches(len(state.history))
+        total = torch.tensor(state.loss, device=task.device)
+        for batch in batches[state.step % len(batches) :]:
+            total += self.learner.step(batch, state.step, self.steps)
+            state.step += 1
+            if state.step % LOOK_EVERY_STEPS == 0 and state.step % len(batches):
+                state.loss = self._finite(float(total))
+                now = time.monotonic()
+                if task.ranks.agree(now - self.saved_at > 60 * task.config.checkpoint_minutes):
+                    self._save()
+                if now - self.reported_at > REPORT_EVERY_SECONDS:
+                    self._report()
+        state.loss = self._finite(float(total)) / len(batches)
+
+    def _finite(self, loss: float) -> float:
+        if not math.isfinite(loss):
+            raise DivergedError(
+                f"The loss became {loss} by step {self.state.step}. The likely cause is too high a "
+                f"learning rate: try --set lr={self.task.config.lr / 10:g}."
+            )
+        return loss
+
+    def _validate(self) -> None:
+        config, state = self.task.config, self.state
+        for weight in self.network.parameters():  # the epoch's last step has had no loss to show it
+            self._finite(float(weight.detach().sum()))
+        scores = self.task.ranks.agree(self.task.validate(self.network.eval()))
+        if config.metric not in scores:
+            raise InputError(f"Setting metric={config.metric}: this table gives only {', '.join(scores)}.")
+        state.history.append({"epoch": len(state.history) + 1, "train_loss": state.loss} | scores)
+        state.loss = 0.0
+        best = state.history[state.best_epoch - 1][config.metric]
+        if config.oriented(scores[config.metric]) >= config.oriented(best):
+            state.best_epoch = len(state.history)
+            self.best = {name: value.clone() for name, value in self.network.state_dict().items()}
+
+    def _save(self) -> None:
+        self.saved_at = time.monotonic()
+        if self.leads:
+            network, optimizer = self.network.state_dict(), self.learner.optimizer_state()
+            checkpoints.save(self.folder, self.state, network=network, optimizer=optimizer, best=self.best)
+
+    def _report(self) -> None:
+        """To the caller, or else to a file that the driver follows from wherever it runs."""
+        self.reported_at = time.monotonic()
+        progress = {"step": self.state.step, "steps": self.steps, "history": self.state.history}
+        if self.on_progress:
+            self.on_progress(progress)
+        elif self.leads:
+            storage.write_json(f"{self.folder}/progress.json", progress)

@@ -1,0 +1,179 @@
+"""A sweep on Ray Tune: Optuna proposes settings, and ASHA stops the trials that lag."""
+
+import json
+import time
+from contextlib import suppress
+from types import SimpleNamespace
+from typing import Any
+
+import optuna
+from ray import tune
+from ray.tune.schedulers import ASHAScheduler
+from ray.tune.search import Searcher
+
+from vistaray.models.errors import InputError, VistarayError
+from vistaray.pipelines import storage
+from vistaray.pipelines.cluster import root_cause
+from vistaray.pipelines.console import Bar, note
+from vistaray.pipelines.inputs.settings import changed
+from vistaray.pipelines.process import hush
+from vistaray.pipelines.registry.tracking import Run, TrackingError
+from vistaray.pipelines.training.job import Job
+from vistaray.pipelines.training.ledger import Ledger, Trial
+from vistaray.pipelines.training.trial import LAST_EPOCH, run_trial
+from vistaray.pipelines.training.worker import Plan
+
+DEFAULT_CONCURRENT = 4  # with more at once, Optuna has fewer results to learn from
+
+
+class _Scheduler(ASHAScheduler):
+    def __init__(self, ledger: Ledger) -> None:
+        grace = max(2, ledger.config.epochs // 5)
+        super().__init__("epoch", "merit", "max", LAST_EPOCH, grace, reduction_factor=2)
+        self.ledger = ledger
+        for past in ledger.trials:  # a resumed sweep judges new trials against the earlier ones
+            trial: Any = SimpleNamespace(trial_id=f"past-{past.number}")
+            self.on_trial_add(None, trial)
+            for scores in past.history if past.status != "running" else ():
+                super().on_trial_result(None, trial, {"epoch": scores["epoch"], "merit": ledger.merit(scores)})
+
+    def on_trial_result(self, controller: Any, trial: Any, result: dict[str, Any]) -> str:  # type: ignore[override]
+        merit = self.ledger.merit((json.loads(result["news"])["history"] or [{self.ledger.metric: 0}])[-1])
+        decision = super().on_trial_result(controller, trial, result | {"merit": merit})
+        # The preset always runs in full: it is what the others have to beat.
+        return self.CONTINUE if trial.config["number"] == 0 and result["epoch"] < LAST_EPOCH else decision
+
+
+class Sweep(tune.Callback):
+    """Tune asks this for each trial's settings and tells it what became of them."""
+
+    def __init__(self, job: Job, space: dict[str, Any], metric: str) -> None:
+        self.job, self.space, self.config = job, space, job.request.config
+        self.ledger = Ledger(job.folder, self.config, metric)
+        self.waiting = [trial for trial in self.ledger.trials if trial.status == "running"]
+        self.runs: dict[int, Run] = {}
+        self.began: dict[int, float] = {}
+
+    def study(self) -> optuna.Study:
+        """Built from the ledger each time, so that it is the same after a restart."""
+        seed = (self.config.seed + len(self.ledger.trials)) % 2**32
+        study = optuna.create_study(direction="maximize", sampler=optuna.samplers.TPESampler(n_startup_trials=5, seed=seed))
+        for trial in self.ledger.trials:
+            if trial.status in ("finished", "stopped") and (trial.history or trial.scores):
+                with suppress(ValueError):  # the preset may lie outside a user's space
+                    value = self.ledger.standing(trial)
+                    study.add_trial(optuna.trial.create_trial(params=trial.settings, distributions=self.space, value=value))
+        return study
+
+    def plan(self, trial: Trial, **options: Any) -> Plan:
+        return self.job.plan(changed(self.config, trial.settings), f"trial-{trial.number}", **options)
+
+    def suggest(self, trial_id: str) -> dict[str, Any]:
+        trials = self.ledger.trials
+        if self.waiting:
+            trial = self.waiting.pop(0)
+        else:
+            settings = self.study().ask(self.space).params if trials else {k: getattr(self.config, k) for k in self.space}
+            trials.append(trial := Trial(len(trials), settings))
+            self.ledger.save()
+        plan = self.plan(trial, share=self.share)
+        return {"number": trial.number, "plan": plan, "workers": self.job.request.workers, "meet": self.job.meet}
+
+    def run(self, count: int, max_concurrent: int | None, seconds: float | None) -> Trial:
+        """Bring the sweep to `count` trials, and return the best."""
+        job, workers = self.job, self.job.request.workers
+        ended = len(self.ledger.trials) - len(self.waiting)
+        slots = job.capacity.gpus / job.share.gpus if job.share.gpus else job.capacity.cpus
+        at_once = max(1, min(max_concurrent or DEFAULT_CONCURRENT, int(slots // workers), count - ended))
+        self.share = job.capacity.share(workers, job.share.gpus, at_once)
+        # A trial that only starts a Ray Train run holds no CPU, or its workers could wait for ever.
+        held = {"CPU": self.share.cpus, "GPU": self.share.gpus} if workers == 1 else {"memory": 1 << 26}
+        hush()
+        with Bar("Sweep", count, "trials") as self.bar:
+            if count > ended:
+                tune.run(
+                    run_trial,
+                    name="tune",
+                    storage_path=job.folder,
+                    num_samples=count - ended,
+                    search_alg=_Proposals(self),
+                    scheduler=_Scheduler(self.ledger),
+                    callbacks=[self],
+                    resources_per_trial=tune.PlacementGroupFactory([held]),
+                    max_concurrent_trials=at_once,
+                    time_budget_s=seconds,
+                    reuse_actors=workers == 1,
+                    raise_on_failed_trial=False,
+                    trial_dirname_creator=lambda trial: trial.trial_id,
+                    verbose=0,
+                )
+        for trial in self.ledger.trials:
+            if trial.status == "running":
+                self._end(trial, "stopped")
+        best = self.ledger.best() or next((t for t in self.ledger.trials if t.status != "failed"), None)
+        if best is None and self.ledger.trials:
+            error = self.ledger.trials[0].error
+            storage.remove(self.ledger.path)
+            raise VistarayError(f"Every trial failed. The first: {error}")
+        return best or Trial(0, {})
+
+    def _log(self, trial: Trial, status: str | None = None) -> None:
+        """MLflow being down does not stop a sweep; `trials.csv` has every trial regardless."""
+        with suppress(TrackingError, OSError):
+            if trial.number not in self.runs:
+                tags = {"mlflow.parentRunId": self.job.run.id}
+                self.runs[trial.number] = self.job.tracker.start(f"trial {trial.number}", trial.settings, tags, trial.run_id)
+                trial.run_id = self.runs[trial.number].id
+            run = self.runs[trial.number]
+            run.log_curves(trial.history, patient=True)
+            if status:
+                run.log_scores({"valid": trial.scores}, {"outcome": status} | ({"error": trial.error[:2000]} if trial.error else {}))
+                run.end({"finished": "FINISHED", "stopped": "KILLED", "failed": "FAILED"}[status])
+
+    def _end(self, trial: Trial, status: str) -> None:
+        trial.status = status
+        self._log(trial, status)
+        self.ledger.save()
+        best = self.ledger.best()
+        ended = [other for other in self.ledger.trials if other.status != "running"]
+        if best and best.scores:
+            for other in ended:
+                if other is not best:
+                    storage.remove(f"{self.job.folder}/trial-{other.number}")
+        detail = f"best valid {self.ledger.metric} {best.scores[self.ledger.metric]:.4f}" if best and best.scores else ""
+        self.bar.update(len(ended), detail)
+
+    def on_trial_start(self, iteration: int, trials: Any, trial: Any, **info: Any) -> None:
+        self.began[trial.config["number"]] = time.time()
+
+    def on_trial_result(self, iteration: int, trials: Any, trial: Any, result: dict[str, Any], **info: Any) -> None:  # type: ignore[override]
+        mine, news = self.ledger.trials[trial.config["number"]], json.loads(result["news"])
+        mine.history, mine.scores = news["history"], news.get("scores", {})
+        if mine.scores and self.ledger.metric not in mine.scores:
+            raise InputError(f"--metric {self.ledger.metric}: this table gives only {', '.join(mine.scores)}.")
+        mine.start_seconds = round(max(0.0, news["ready"] - self.began[mine.number]), 2)
+        self._log(mine)
+        self.ledger.save()
+
+    def on_trial_complete(self, iteration: int, trials: Any, trial: Any, **info: Any) -> None:  # type: ignore[override]
+        mine = self.ledger.trials[trial.config["number"]]
+        self._end(mine, "finished" if mine.scores else "stopped")
+
+    def on_trial_error(self, iteration: int, trials: Any, trial: Any, **info: Any) -> None:
+        mine = self.ledger.trials[trial.config["number"]]
+        error = trial.get_pickled_error() or trial.get_error() or VistarayError("its process died")
+        mine.error = storage.redacted(str(root_cause(error)).strip().splitlines()[-1])
+        note(f"Trial {mine.number} failed, and the sweep goes on. {mine.error}")
+        self._end(mine, "failed")
+
+
+class _Proposals(Searcher):
+    def __init__(self, sweep: Sweep) -> None:
+        super().__init__("epoch", "max")
+        self.suggest = sweep.suggest  # type: ignore[method-assign]
+
+    def on_trial_complete(self, trial_id: str, result: Any = None, error: bool = False) -> None:
+        """The ledger has the result already."""
+
+    def save(self, checkpoint_path: str) -> None:
+        """The ledger is all the state there is."""

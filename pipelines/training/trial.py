@@ -1,0 +1,39 @@
+"""One trial of a sweep, inside a Ray Tune actor."""
+
+import json
+import time
+from typing import Any
+
+from ray import tune
+
+from vistaray.models.errors import VistarayError
+from vistaray.pipelines.training.ddp import run_ddp
+from vistaray.pipelines.training.worker import Plan, work
+
+LAST_EPOCH = 10**6  # a finished trial reports this, which ends it
+
+
+def run_trial(settings: dict[str, Any]) -> None:
+    """With one worker the loop runs right here, in an actor that the next trial reuses."""
+    plan: Plan = settings["plan"]
+    history: list[dict[str, float]] = []
+    ready: list[float] = []
+
+    def report(epoch: int, **more: Any) -> None:
+        news = {"history": history, "ready": ready[0]} | more
+        tune.report({"epoch": epoch, "news": json.dumps(news)})
+
+    def follow(progress: dict[str, Any]) -> None:
+        ready.append(time.time())
+        for scores in progress["history"][len(history) :]:
+            history.append(scores)
+            if len(history) < plan.config.epochs:  # stopping after the last would save nothing
+                report(len(history))
+
+    if settings["workers"] == 1:
+        outcome = work(plan, follow)
+    else:
+        outcome = run_ddp(plan, settings["workers"], settings["meet"], follow)
+    if isinstance(outcome, VistarayError):
+        raise outcome
+    report(LAST_EPOCH, scores=outcome.scores["valid"])

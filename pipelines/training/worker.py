@@ -1,0 +1,76 @@
+"""What a worker does with a plan: stage the features, run the loop, score the result."""
+
+import os
+import tempfile
+from dataclasses import dataclass, replace
+from typing import Any
+
+import ray
+import torch
+
+from vistaray.models.devices import best_device, CPU
+from vistaray.models.dman.task import DmanTask
+from vistaray.models.errors import VistarayError
+from vistaray.models.metrics import Scores
+from vistaray.models.ranks import Ranks
+from vistaray.models.task import Outputs, Task
+from vistaray.models.vistanet.task import VistaNetTask
+from vistaray.pipelines.cluster import Share
+from vistaray.pipelines.training.loop import Loop, OnProgress
+
+
+@dataclass(frozen=True)
+class Plan:
+    config: Any
+    data: Any  # a Ray reference to the task's data and its stored features
+    folder: str  # for the checkpoint and progress
+    job: str  # names the staged features, which all of a job's runs on a node share
+    share: Share
+    splits: tuple[str, ...] = ("valid",)  # to score; a sweep's trials never see test
+
+
+@dataclass
+class Trained:
+    scores: dict[str, Scores]
+    outputs: dict[str, Outputs]
+    history: list[dict[str, float]]
+    best_epoch: int
+    nodes: list[str]  # of each rank
+
+
+def staging_folder(job: str) -> str:
+    return f"{tempfile.gettempdir()}/vistaray-{os.getuid()}-{job}"
+
+
+def staged_data(plan: Plan) -> Any:
+    """The task's data, with its features memory-mapped from this node's copy."""
+    data, selections = ray.get(plan.data)
+    features = {name: chosen.staged(staging_folder(plan.job)) for name, chosen in selections.items()}
+    if plan.config.model == "dman":
+        return replace(data, features=features)
+    return replace(data, inputs=replace(data.inputs, features=features))
+
+
+def _task(plan: Plan) -> Task:
+    kind = DmanTask if plan.config.model == "dman" else VistaNetTask
+    return kind(plan.config, staged_data(plan), best_device() if plan.share.gpus else CPU, Ranks.current())
+
+
+def work(plan: Plan, on_progress: OnProgress | None = None) -> Trained | VistarayError:
+    """An error that a retry would only repeat is returned, so that Ray does not retry it."""
+    torch.set_num_threads(plan.share.threads)
+    torch.set_flush_denormal(True)  # dying gradients would otherwise slow a CPU many times over
+    try:
+        task = _task(plan)
+        loop = Loop(task, plan.folder, on_progress)
+        state = loop.run()
+    except VistarayError as error:
+        return error
+    scored = {name: task.evaluate(loop.network, name) for name in plan.splits if len(task.splits[name])}
+    return Trained(
+        scores={name: scored[name][0] if name in scored else {} for name in plan.splits},
+        outputs={name: outputs for name, (_, outputs) in scored.items()} if "test" in plan.splits else {},
+        history=state.history,
+        best_epoch=state.best_epoch,
+        nodes=task.ranks.collect(ray.get_runtime_context().get_node_id()),
+    )
