@@ -2,16 +2,17 @@
 
 import errno
 import json
-import os
 import signal
 import sys
 from collections.abc import Sequence
+from contextlib import nullcontext
 from typing import Annotated
 
 from cyclopts import App, CycloptsError, Parameter
 
 import vistaray
 from vistaray.models.errors import InputError, VistarayError
+from vistaray.pipelines.process import redirected
 from vistaray.pipelines.storage import redacted
 
 VERBS = ("demo", "train", "tune", "compare", "extract", "evaluate", "predict", "explain", "index", "search", "promote", "store", "import_")
@@ -36,16 +37,8 @@ def _app() -> App:
     ) -> None:
         job, arguments, _ = app.parse_args(words, exit_on_error=False, print_error=False)
         # Whatever a library or child process prints must not land in the result.
-        sys.stdout.flush()
-        stdout = os.dup(1)
-        if job.__module__.startswith("vistaray"):
-            os.dup2(2, 1)
-        try:
+        with redirected(1, 2) if job.__module__.startswith("vistaray") else nullcontext():
             result = job(*arguments.args, **arguments.kwargs)
-        finally:
-            sys.stdout.flush()
-            os.dup2(stdout, 1)
-            os.close(stdout)
         if result is not None:
             print(json.dumps(result.to_dict()) if as_json else result)
 

@@ -15,7 +15,7 @@ from vistaray.jobs.search import Search, search
 from vistaray.jobs.train import Training, train
 from vistaray.pipelines import storage
 
-REVIEWS, PHOTOS, TAG = 490, 280, "pizza"
+REVIEWS, PHOTOS, TAG = 490, 420, "pizza"
 
 
 @dataclass(repr=False)

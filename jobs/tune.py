@@ -69,8 +69,7 @@ def tune(
     from vistaray.pipelines.training.sweep import Sweep
     from vistaray.pipelines.training.sweep_report import log_sweep
 
-    # Without Ray's dashboard, a stopped trial's workers would keep their CPUs.
-    with Job(request, watch, "tune", metric, repr(searched), dashboard=request.workers > 1) as job:
+    with Job(request, watch, "tune", metric, repr(searched)) as job:
         sweep = Sweep(job, searched, metric)
         with watch.stage("sweep"):
             best = sweep.run(trials, max_concurrent, seconds)

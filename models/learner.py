@@ -23,7 +23,7 @@ class Learner:
         self.network = task.build().to(task.device)
         self.optimizer = make_optimizer(self.network, task.config)
         self.parallel: nn.Module = self.network
-        if task.ranks.size > 1:
+        if task.ranks.size > 1 and task.iterates:
             self.parallel = DistributedDataParallel(self.network, broadcast_buffers=False)
 
     def step(self, batch: Any, number: int, total: int) -> Tensor:

@@ -55,7 +55,7 @@ def make_optimizer(network: nn.Module, config: Config) -> torch.optim.Optimizer:
     listed = [
         {"params": weights, "pace": pace, "rows": rows, "weight_decay": config.weight_decay * matrix}
         for (pace, rows, matrix), weights in groups.items()
-    ]
+    ] or [{"params": []}]
     if config.optimizer == "rmsprop":
         return TensorFlowRMSProp(listed, config.lr)
     if config.optimizer == "sgd":

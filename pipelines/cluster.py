@@ -2,7 +2,6 @@
 
 import logging
 import os
-import site
 import tempfile
 import uuid
 from collections.abc import Callable, Iterator, Mapping
@@ -17,7 +16,7 @@ import psutil
 from vistaray.models.errors import InputError, VistarayError
 from vistaray.pipelines import storage
 from vistaray.pipelines.console import note
-from vistaray.pipelines.process import environment, hush, joins_cluster
+from vistaray.pipelines.process import environment, hush, joins_cluster, redirected
 
 MOST_THREADS = 8  # these models gain nothing from more
 
@@ -84,28 +83,9 @@ def _capacity(local: bool) -> Capacity:
 
 
 @contextmanager
-def _dashboard_kept_local(scratch: str, wanted: bool) -> Iterator[None]:
-    """Ray's dashboard process asks the cloud metadata addresses unless its home holds a cluster
-    file. No setting stops that, so it gets such a home, or is not started at all."""
-    from ray._private import services
-
-    start = services.start_api_server
-    token = os.environ.get("RAY_AUTH_TOKEN_PATH") or str(Path.home() / ".ray" / "auth_token")
-    private = {"HOME": scratch, "PYTHONUSERBASE": site.getuserbase(), "RAY_AUTH_TOKEN_PATH": token}
-    Path(scratch, "ray_bootstrap_config.yaml").write_text("{}")
-
-    def start_privately(*args: Any, **kwargs: Any) -> Any:
-        with environment(private):
-            return start(*args, **kwargs) if wanted else ("", None)
-
-    with patch.object(services, "start_api_server", start_privately):
-        yield
-
-
-@contextmanager
-def _local_ray(dashboard: bool, log_level: int) -> Iterator[None]:
+def _local_ray(log_level: int) -> Iterator[None]:
     import ray
-    from ray._private import ray_constants
+    from ray._private import ray_constants, services
 
     loopback = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
     if "lo" in psutil.net_if_addrs():
@@ -118,11 +98,13 @@ def _local_ray(dashboard: bool, log_level: int) -> Iterator[None]:
         patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False),
     ):
         try:
-            with _dashboard_kept_local(scratch, dashboard):
+            # Even when told to serve nothing, Ray's dashboard process asks the cloud metadata
+            # addresses, and no setting stops it. So it is not started.
+            with patch.object(services, "start_api_server", return_value=("", None)):
                 ray.init(
                     "local",
                     num_cpus=min(len(_cores()), ray._private.utils.get_num_cpus()),
-                    include_dashboard=dashboard,
+                    include_dashboard=False,
                     logging_level=log_level,
                     log_to_driver=log_level < logging.ERROR,
                     _temp_dir=None if log_level < logging.ERROR else scratch,
@@ -153,10 +135,10 @@ class Cluster(ExitStack):
     """Ray, started on first need: the caller's session, the cluster that RAY_ADDRESS names, or a
     private one on this machine, which ends with the block."""
 
-    def __init__(self, store: str | None = None, dashboard: bool = False) -> None:
+    def __init__(self, store: str | None = None) -> None:
         """`store` is a folder that every node will need to see."""
         super().__init__()
-        self.store, self.dashboard = store, dashboard
+        self.store = store
         self.capacity: Capacity | None = None
 
     def start(self) -> Capacity:
@@ -165,11 +147,17 @@ class Cluster(ExitStack):
 
             local = not joins_cluster()
             level = logging.INFO if os.environ.get("VISTARAY_DEBUG") else logging.CRITICAL
-            if local:
-                self.enter_context(_local_ray(self.dashboard, level))
-            elif not ray.is_initialized():
-                ray.init(logging_level=level, log_to_driver=level == logging.INFO)
-                self.callback(ray.shutdown)
+            with ExitStack() as starting:
+                if level == logging.CRITICAL:
+                    self.enter_context(environment({"RAY_BACKEND_LOG_LEVEL": "fatal"}))
+                    # Ray's native code announces that setting, and nothing turns that off.
+                    nowhere = starting.enter_context(open(os.devnull, "w")).fileno()
+                    starting.enter_context(redirected(1, nowhere))
+                if local:
+                    self.enter_context(_local_ray(level))
+                elif not ray.is_initialized():
+                    ray.init(logging_level=level, log_to_driver=level == logging.INFO)
+                    self.callback(ray.shutdown)
             hush()
             self.capacity = _capacity(local)
             if self.capacity.machines > 1 and self.store and not storage.is_s3(self.store):

@@ -23,8 +23,11 @@ SWITCHES = {
     "MLFLOW_HTTP_REQUEST_MAX_RETRIES": "4",  # about half a minute, where the default is four
     "HF_HUB_DISABLE_TELEMETRY": "1",
     "TOKENIZERS_PARALLELISM": "false",
+    # With the default, a thread that waits for a core which another process holds spins for
+    # milliseconds at every operation, and training slows fifty times over.
+    "GOMP_SPINCOUNT": "2000",
     "RAY_TRAIN_HEALTH_CHECK_INTERVAL_S": "0.2",
-    "RAY_TRAIN_WORKER_GROUP_START_TIMEOUT_S": "60",
+    "RAY_TRAIN_ENABLE_PREEMPTION_WATCHER": "0",  # a process that only we could listen to
     "RAY_CHDIR_TO_TRIAL_DIR": "0",
     "TUNE_DISABLE_AUTO_CALLBACK_LOGGERS": "1",
     "TUNE_DISABLE_SIGINT_HANDLER": "1",
@@ -49,10 +52,25 @@ def environment(values: Mapping[str, str]) -> Iterator[None]:
 
 
 def hush() -> None:
-    """Silence the libraries' loggers. Many reset theirs on import, so call this after one."""
+    """Silence the libraries' loggers and warnings. Many reset theirs on import, so call this after one."""
     if not os.environ.get("VISTARAY_DEBUG"):
+        warnings.simplefilter("ignore")
         for name in NOISY_LOGGERS:
             logging.getLogger(name).setLevel(logging.CRITICAL)
+
+
+@contextmanager
+def redirected(descriptor: int, to: int) -> Iterator[None]:
+    """Redirect a file descriptor, which catches native code and child processes too."""
+    sys.stdout.flush()
+    saved = os.dup(descriptor)
+    os.dup2(to, descriptor)
+    try:
+        yield
+    finally:
+        sys.stdout.flush()
+        os.dup2(saved, descriptor)
+        os.close(saved)
 
 
 @contextmanager
@@ -66,8 +84,6 @@ def as_guest() -> Iterator[None]:
     unset = {name: value for name, value in SWITCHES.items() if name not in os.environ}
     try:
         with environment(unset), warnings.catch_warnings(), redirect_stdout(sys.stderr):
-            if not os.environ.get("VISTARAY_DEBUG"):
-                warnings.simplefilter("ignore")
             hush()
             yield
     finally:

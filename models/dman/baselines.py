@@ -15,6 +15,10 @@ def _ridged(x: Tensor, strength: float) -> Tensor:
     return covariance + strength * covariance.diagonal().mean().clamp(min=1e-6) * torch.eye(x.shape[1])
 
 
+def ridge_weights(x: Tensor, targets: Tensor, strength: float) -> Tensor:
+    return torch.linalg.solve(_ridged(x, strength), x.T @ targets / len(x)).contiguous()
+
+
 class LinearEmbedder(Embedder):
     """Tag scores are linear in the photo's summary, with a ridge chosen on validation."""
 
@@ -51,7 +55,7 @@ class PlainEmbedder(LinearEmbedder):
         self.width = shape.summary_width
 
     def solve(self, x: Tensor, tags: Tensor, ridge: float) -> None:
-        self.to_tags = torch.linalg.solve(_ridged(x, ridge), x.T @ tags / len(x))
+        self.to_tags = ridge_weights(x, tags, ridge)
 
     def forward(self, seen: Seen) -> tuple[Tensor, Tensor]:
         return seen.summary, self.logits(seen)

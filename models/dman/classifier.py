@@ -71,7 +71,7 @@ class FullClassifier(nn.Module):
         if self.training:
             tags = tags * (torch.rand_like(tags[:, :1]) >= self.rate)
         told = F.normalize(tags @ seen.meanings if seen.meanings.shape[1] else tags)
-        flat = self.layers(torch.cat([8 * embedding, seen.summary, 8 * told], 1))
+        flat = self.layers(torch.cat([8 * F.normalize(embedding), seen.summary, 8 * told], 1))
         h = F.gelu(self.region(seen.regions))
         where, what = self.attend(h * self.dropout(torch.ones_like(h[:, :1]))).chunk(2, 2)
         return torch.stack([flat, (torch.softmax(where, 1) * what).sum(1)], 1)

@@ -43,7 +43,7 @@ class DmanConfig(Config):
         },
     }
 
-    epochs: int = within(6, ge=1)
+    epochs: int = within(8, ge=1)
     batch_size: int = within(64, ge=2)
     lr: float = within(3e-3, gt=0)
     clip: float = within(0.0, ge=0)
@@ -63,7 +63,7 @@ class DmanConfig(Config):
     link_weight: float = within(1.0, ge=0)
     tag_weight: float = within(0.1, ge=0)
     positive_weight: float = within(1.0, gt=0)
-    neighbour_tags: float = within(1.0, ge=0)
+    neighbour_tags: float = within(2.0, ge=0)
     held_out_links: float = within(0.05, ge=0, lt=1)
 
     classifier: Literal["full", "embedding"] = "full"

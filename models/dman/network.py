@@ -8,21 +8,24 @@ from torch import Tensor, nn
 from vistaray.models.dman.baselines import CcaEmbedder, PlainEmbedder
 from vistaray.models.dman.classifier import EmbeddingClassifier, FullClassifier
 from vistaray.models.dman.config import DmanConfig
-from vistaray.models.dman.embedders import Embedder, PaperEmbedder, Seen, Shape, SharpEmbedder
+from vistaray.models.dman.embedders import Embedder, PaperEmbedder, Seen, Shape
+from vistaray.models.dman.sharp import SharpEmbedder
 from vistaray.models.layers import Standardize
 
 EMBEDDERS = {"sharp": SharpEmbedder, "paper": PaperEmbedder, "plain": PlainEmbedder, "cca": CcaEmbedder}
 
 
 class Outcome(NamedTuple):
-    embedding: Tensor  # [B, width]
-    tags: Tensor  # [B, L]
-    labels: Tensor  # [B, labels]
+    embedding: Tensor
+    tags: Tensor
+    labels: Tensor
 
 
 class Dman(nn.Module):
     meanings: Tensor
-    calibration: Tensor  # scale and shift, for tag logits and for label logits
+    # A weight for each view of the logits, then a shift. Calibration adjusts them.
+    tag_mix: Tensor
+    label_mix: Tensor
 
     def __init__(self, config: DmanConfig, shape: Shape) -> None:
         super().__init__()
@@ -30,7 +33,6 @@ class Dman(nn.Module):
         self.standardize_regions = Standardize(shape.region_width)
         self.standardize_summary = Standardize(shape.summary_width)
         self.register_buffer("meanings", torch.zeros(len(shape.tags), shape.meaning_width))
-        self.register_buffer("calibration", torch.tensor([[1.0, 0.0], [1.0, 0.0]]))
         self.embedder: Embedder = EMBEDDERS[config.embedder](config, shape)
         self.classifier: FullClassifier | EmbeddingClassifier | None = None
         width = self.embedder.width
@@ -39,6 +41,9 @@ class Dman(nn.Module):
         elif shape.labels:
             self.classifier = EmbeddingClassifier(width, len(shape.labels), config.dropout)
             self.classifier.requires_grad_(False)  # until the embedding is finished
+        label_views = [1 / 3, 2 / 3] if isinstance(self.classifier, FullClassifier) else [1.0]
+        self.register_buffer("tag_mix", torch.tensor([*self.embedder.mix, 0.0]))
+        self.register_buffer("label_mix", torch.tensor([*label_views, 0.0]))
 
     @staticmethod
     def summarize(regions: Tensor, whole: Tensor | None) -> Tensor:
@@ -59,21 +64,47 @@ class Dman(nn.Module):
             parts.append(self.classifier(embedding.detach(), seen, own_tags).flatten(1))
         return torch.cat([part.to(regions.dtype) for part in parts], 1)
 
-    def parts(self, packed: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """The embedding, tag logits [B, views, L] and, if trained alongside, label logits."""
-        width, views = self.embedder.width, self.embedder.views
+    def parts(self, packed: Tensor) -> Outcome:
+        """With logits as [B, views, n]. There are no labels unless they train alongside."""
+        width, views = self.embedder.width, len(self.embedder.mix)
         end = width + views * len(self.shape.tags)
         tags, labels = packed[:, width:end], packed[:, end:]
-        return packed[:, :width], tags.unflatten(1, (views, -1)), labels.unflatten(1, (2, labels.shape[1] // 2))
+        labels = labels.unflatten(1, (len(self.label_mix) - 1, labels.shape[1] // 2))
+        return Outcome(packed[:, :width], tags.unflatten(1, (views, -1)), labels)
 
     def logits(self, packed: Tensor) -> Outcome:
-        embedding, tags, labels = self.parts(packed)
+        found = self.parts(packed)
         if isinstance(self.classifier, EmbeddingClassifier):
-            labels = self.classifier(embedding.to(self.meanings.device)).to(packed.device)[:, None]
-        return Outcome(embedding, tags.mean(1), labels.mean(1))
+            labels = self.classifier(found.embedding.to(self.meanings.device))
+            return found._replace(labels=labels.to(packed.device)[:, None])
+        return found
 
     def outcome(self, packed: Tensor) -> Outcome:
-        """With tags and labels as probabilities."""
-        embedding, *logits = self.logits(packed)
-        pairs = zip(logits, self.calibration.tolist(), strict=True)
-        return Outcome(embedding, *(torch.sigmoid(x * scale + shift) for x, (scale, shift) in pairs))
+        """With tags and labels as probabilities, [B, n]."""
+        embedding, tags, labels = self.logits(packed)
+        return Outcome(embedding, mixed(tags, self.tag_mix).sigmoid(), mixed(labels, self.label_mix).sigmoid())
+
+
+def mixed(views: Tensor, mix: Tensor) -> Tensor:
+    mix = mix.to(views.device)
+    return (views * mix[:-1, None]).sum(1) + mix[-1]
+
+
+def calibrated(views: Tensor, truth: Tensor, mix: Tensor) -> Tensor:
+    """The mix that makes `truth` likeliest, held near the given one when rows are few."""
+    views, truth, mix = views.double(), truth.double(), mix.cpu().double()
+    change = torch.zeros_like(mix, requires_grad=True)
+    optimizer = torch.optim.LBFGS([change], max_iter=10, line_search_fn="strong_wolfe")
+
+    def changed() -> Tensor:
+        return torch.cat([mix[:-1] * change[:-1].exp(), mix[-1:] + change[-1:]])
+
+    def loss() -> Tensor:
+        optimizer.zero_grad()
+        fit = nn.functional.binary_cross_entropy_with_logits(mixed(views, changed()), truth, reduction="sum")
+        total = (fit + 10 * (change[:-1] ** 2).sum() + change[-1] ** 2) / (1 + truth.sum())
+        total.backward()
+        return total
+
+    optimizer.step(loss)
+    return changed().detach()

@@ -12,9 +12,10 @@ from vistaray.models.devices import Features, send
 from vistaray.models.dman.baselines import LinearEmbedder
 from vistaray.models.dman.classifier import EmbeddingClassifier
 from vistaray.models.dman.config import DmanConfig
-from vistaray.models.dman.embedders import Shape, SharpEmbedder
+from vistaray.models.dman.embedders import Shape
 from vistaray.models.dman.links import Links, Triplets
-from vistaray.models.dman.network import Dman
+from vistaray.models.dman.network import Dman, calibrated
+from vistaray.models.dman.sharp import SharpEmbedder
 from vistaray.models.dman.scores import photo_scores
 from vistaray.models.metrics import Scores, auc
 from vistaray.models.ragged import Ragged
@@ -22,7 +23,7 @@ from vistaray.models.ranks import Ranks
 from vistaray.models.task import Outputs, Task
 
 NEIGHBOURS = 8  # drawn for each photo's borrowed tags, at one link and at two
-MOST_ROWS_IN_MEMORY = 50_000  # for the closed forms and the paper's classifier
+MOST_ROWS_IN_MEMORY = 30_000  # for the closed forms and the paper's classifier
 INFERENCE_BATCH = 32
 
 
@@ -51,23 +52,6 @@ def link_loss(embedding: Tensor, triplets: Tensor, margin: float) -> Tensor:
     anchor, positive, negative = triplets.T
     hinge = F.relu(margin - similarity[anchor, positive] + similarity[anchor, negative])
     return hinge.sum() / max(len(triplets), 1)
-
-
-def _platt(logits: Tensor, truth: Tensor) -> Tensor:
-    """The scale and shift that make `truth` likeliest, held near (1, 0) when rows are few."""
-    logits, truth = logits[:2000].ravel().double(), truth[:2000].ravel().double()
-    line = torch.zeros(2, dtype=torch.float64, requires_grad=True)
-    optimizer = torch.optim.LBFGS([line], max_iter=12, line_search_fn="strong_wolfe")
-
-    def loss() -> Tensor:
-        optimizer.zero_grad()
-        fit = F.binary_cross_entropy_with_logits(logits * line[0].exp() + line[1], truth, reduction="sum")
-        total = (fit + 20 * line[0] ** 2 + line[1] ** 2) / (1 + truth.sum())
-        total.backward()
-        return total
-
-    optimizer.step(loss)
-    return torch.stack([line[0].exp(), line[1]]).detach()
 
 
 class DmanTask(Task):
@@ -106,18 +90,19 @@ class DmanTask(Task):
         self.network = network = Dman(self.config, self.data.shape)
         train = self.splits["train"]
         network.standardize_regions.fit(self.regions.array, self.photos[train], most=128)
-        sample = self._summaries(_spaced(train, 1024)).numpy()
-        network.standardize_summary.fit(sample, np.arange(len(sample)))
         if self.data.shape.meaning_width:
             meanings = torch.tensor(self.data.features["meanings"]).float()
             network.meanings = F.normalize(meanings - meanings.mean(0))
-        if isinstance(network.embedder, SharpEmbedder):
-            counts = np.bincount(self.data.tags.take(train).values, minlength=len(self.data.shape.tags))
-            network.embedder.prior.copy_(torch.logit(torch.tensor((counts + 1) / (len(train) + 2))))
-        if isinstance(network.embedder, LinearEmbedder):
-            samples = [_spaced(self.splits[name], MOST_ROWS_IN_MEMORY) for name in ("train", "valid")]
-            summaries = (network.standardize_summary(self._summaries(rows)) for rows in samples)
-            network.embedder.fit(*zip(summaries, (torch.tensor(self._tags(r)) for r in samples), strict=True))
+        if isinstance(network.embedder, LinearEmbedder | SharpEmbedder):
+            rows, valid = _spaced(train, MOST_ROWS_IN_MEMORY), _spaced(self.splits["valid"], 5000)
+            summaries = self._summaries(rows)
+            network.standardize_summary.fit(summaries.numpy(), np.arange(len(rows)))
+            sample = network.standardize_summary(summaries), torch.from_numpy(self._tags(rows))
+            if isinstance(network.embedder, SharpEmbedder):
+                network.embedder.start_from(*sample)
+            else:
+                held = network.standardize_summary(self._summaries(valid))
+                network.embedder.fit(sample, (held, torch.from_numpy(self._tags(valid))))
         return network
 
     def one_pass(self, rng: np.random.Generator, batch_size: int) -> list[Step]:
@@ -143,6 +128,7 @@ class DmanTask(Task):
         triplets = Triplets.draw(batch.anchors, partners, self.data.links, config.negatives, rng)
         packed = self.ranks.forward(lambda rows: self._run(network, rows), triplets.photos)
         embedding, tags, labels = self.network.parts(packed)
+        tags = tags[:, : self.network.embedder.trained_views]
 
         loss = config.link_weight * link_loss(embedding, send(triplets.rows, self.device), config.margin)
         targets = send(self._targets(batch.anchors, rng), self.device)[:, None].expand_as(tags[:count])
@@ -182,7 +168,7 @@ class DmanTask(Task):
         return self._scores(network, split, final=True)
 
     def finish(self, network: Dman) -> None:
-        valid = _spaced(self.splits["valid"], MOST_ROWS_IN_MEMORY // 10)
+        valid = _spaced(self.splits["valid"], 2000)
         packed, truth = self._infer(network, valid), torch.tensor(self._labels(valid))
         labelled = truth.any(1)
         if isinstance(network.classifier, EmbeddingClassifier):
@@ -195,8 +181,8 @@ class DmanTask(Task):
         if self.config.calibrate:
             with torch.no_grad():
                 _, tags, labels = network.logits(packed)
-            network.calibration[0] = _platt(tags, torch.tensor(self._tags(valid)))
-            network.calibration[1] = _platt(labels[labelled], truth[labelled])
+            network.tag_mix.copy_(calibrated(tags, torch.tensor(self._tags(valid)), network.tag_mix))
+            network.label_mix.copy_(calibrated(labels[labelled], truth[labelled], network.label_mix))
 
 
 def _spaced(rows: np.ndarray, most: int) -> np.ndarray:

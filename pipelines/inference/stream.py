@@ -34,7 +34,7 @@ def answers_for(
     else:
         parts = (predictor.answer(chunk) for chunk in chunks)
     try:
-        with Bar("Predicting", count, "rows") as bar:
+        with Bar("Predicting", count, "rows", quiet_up_to=predictor.chunk) as bar:
             for answers in parts:
                 failures.add(answers.failures(answers.rows))
                 bar.advance(len(answers.rows))

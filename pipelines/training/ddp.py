@@ -21,8 +21,11 @@ def _worker(settings: dict[str, Any]) -> Trained | VistarayError:
     import torch
     import torch.distributed as dist
     from ray.train import get_context
+    from ray.util import get_current_placement_group
 
     plan, context = settings["plan"], get_context()
+    if context.get_world_rank() == 0:
+        storage.write_json(f"{plan.folder}/workers.json", get_current_placement_group().id.hex())
     if plan.share.gpus and context.get_world_size() > 1:
         from ray.train.torch import get_device
 
@@ -37,10 +40,20 @@ def _worker(settings: dict[str, Any]) -> Trained | VistarayError:
     return work(plan)
 
 
+def release_workers(folder: str) -> None:
+    """Free what a run reserved, after the process that drove it was killed, as a stopped trial is."""
+    import ray
+    from ray.util.placement_group import PlacementGroup
+
+    if group := storage.read_json(f"{folder}/workers.json"):
+        ray.util.remove_placement_group(PlacementGroup(ray.PlacementGroupID.from_hex(group)))
+
+
 @contextmanager
 def _following(plan: Plan, workers: int, on_progress: OnProgress) -> Iterator[None]:
     path, done = f"{plan.folder}/progress.json", threading.Event()
     storage.remove(path)
+    storage.remove(f"{plan.folder}/workers.json")
 
     def follow() -> None:
         started, waited, last = time.monotonic(), 30, None
@@ -76,7 +89,16 @@ def run_ddp(plan: Plan, workers: int, meet: str | None, on_progress: OnProgress)
     share = plan.share
     meet = meet if workers > 1 and not share.gpus else None
     # TorchTrainer sets up gloo or NCCL over TCP. Its base class starts seconds sooner without that.
-    trainer = (TorchTrainer if workers > 1 and not meet else DataParallelTrainer)(
+    base: Any = TorchTrainer if workers > 1 and not meet else DataParallelTrainer
+
+    class Trainer(base):
+        def _create_default_callbacks(self) -> list[Any]:
+            # That helper needs Ray's dashboard, and stalls every run's end for 12 s without one.
+            # `release_workers` does its job.
+            callbacks = super()._create_default_callbacks()
+            return [c for c in callbacks if type(c).__name__ != "PlacementGroupCleanerCallback"]
+
+    trainer = Trainer(
         _worker,
         train_loop_config={"plan": plan, "meet": meet},
         scaling_config=ScalingConfig(

@@ -39,9 +39,9 @@ class Job(ExitStack):
     """`purpose` holds the command and its own options. With the data and config it names the
     job's folder, so the same command finds its checkpoints and a changed one never does."""
 
-    def __init__(self, request: Request, watch: Stopwatch, *purpose: Any, dashboard: bool = False) -> None:
+    def __init__(self, request: Request, watch: Stopwatch, *purpose: Any) -> None:
         super().__init__()
-        self.request, self.watch, self.purpose, self.dashboard = request, watch, purpose, dashboard
+        self.request, self.watch, self.purpose = request, watch, purpose
 
     def __enter__(self) -> "Job":
         with ExitStack() as stack:
@@ -54,7 +54,7 @@ class Job(ExitStack):
         with watch.stage("read"):
             self.rows, self.groups = request.read()
         storage.check_writable(request.store)
-        self.cluster = stack.enter_context(Cluster(request.store, self.dashboard))
+        self.cluster = stack.enter_context(Cluster(request.store))
         with watch.stage("start"):
             self.capacity = self.cluster.start()
             self.share = self.capacity.share(request.workers, request.gpus_per_worker)

@@ -19,6 +19,12 @@ class Trial:
     start_seconds: float | None = None  # from being given resources to being ready to step
 
 
+def merit(config: Any, metric: str, scores: dict[str, float]) -> float:
+    """More is better. A score that only a finished model has gives way to the epochs' own."""
+    metric = metric if metric in scores else config.metric
+    return float(config.oriented(scores[metric], metric))
+
+
 class Ledger:
     def __init__(self, folder: str, config: Any, metric: str) -> None:
         self.path, self.config, self.metric = f"{folder}/trials.json", config, metric
@@ -28,9 +34,7 @@ class Ledger:
         storage.write_json(self.path, [dataclasses.asdict(trial) for trial in self.trials])
 
     def merit(self, scores: dict[str, float]) -> float:
-        """More is better. A score that only a finished model has gives way to the epochs' own."""
-        metric = self.metric if self.metric in scores else self.config.metric
-        return float(self.config.oriented(scores[metric], metric))
+        return merit(self.config, self.metric, scores)
 
     def standing(self, trial: Trial) -> float:
         return self.merit(trial.scores) if trial.scores else max(map(self.merit, trial.history))

@@ -18,6 +18,7 @@ from vistaray.pipelines.console import Bar, note
 from vistaray.pipelines.inputs.settings import changed
 from vistaray.pipelines.process import hush
 from vistaray.pipelines.registry.tracking import Run, TrackingError
+from vistaray.pipelines.training.ddp import release_workers
 from vistaray.pipelines.training.job import Job
 from vistaray.pipelines.training.ledger import Ledger, Trial
 from vistaray.pipelines.training.trial import LAST_EPOCH, run_trial
@@ -30,7 +31,6 @@ class _Scheduler(ASHAScheduler):
     def __init__(self, ledger: Ledger) -> None:
         grace = max(2, ledger.config.epochs // 5)
         super().__init__("epoch", "merit", "max", LAST_EPOCH, grace, reduction_factor=2)
-        self.ledger = ledger
         for past in ledger.trials:  # a resumed sweep judges new trials against the earlier ones
             trial: Any = SimpleNamespace(trial_id=f"past-{past.number}")
             self.on_trial_add(None, trial)
@@ -38,8 +38,7 @@ class _Scheduler(ASHAScheduler):
                 super().on_trial_result(None, trial, {"epoch": scores["epoch"], "merit": ledger.merit(scores)})
 
     def on_trial_result(self, controller: Any, trial: Any, result: dict[str, Any]) -> str:  # type: ignore[override]
-        merit = self.ledger.merit((json.loads(result["news"])["history"] or [{self.ledger.metric: 0}])[-1])
-        decision = super().on_trial_result(controller, trial, result | {"merit": merit})
+        decision = super().on_trial_result(controller, trial, result)
         # The preset always runs in full: it is what the others have to beat.
         return self.CONTINUE if trial.config["number"] == 0 and result["epoch"] < LAST_EPOCH else decision
 
@@ -49,6 +48,12 @@ class Sweep(tune.Callback):
 
     def __init__(self, job: Job, space: dict[str, Any], metric: str) -> None:
         self.job, self.space, self.config = job, space, job.request.config
+        if self.config.model == "dman":
+            data = job.prepared.data
+            if metric.endswith("_f1") and not data.labels.lengths[data.splits["valid"]].any():
+                raise InputError(f"--metric {metric} needs labels on validation rows. Use map.")
+            if metric == "link_auc" and len(data.held_out["valid"]) < 2:
+                raise InputError("--metric link_auc needs more links than this table has.")
         self.ledger = Ledger(job.folder, self.config, metric)
         self.waiting = [trial for trial in self.ledger.trials if trial.status == "running"]
         self.runs: dict[int, Run] = {}
@@ -77,7 +82,7 @@ class Sweep(tune.Callback):
             trials.append(trial := Trial(len(trials), settings))
             self.ledger.save()
         plan = self.plan(trial, share=self.share)
-        return {"number": trial.number, "plan": plan, "workers": self.job.request.workers, "meet": self.job.meet}
+        return {"number": trial.number, "plan": plan, "metric": self.ledger.metric, "workers": self.job.request.workers, "meet": self.job.meet}
 
     def run(self, count: int, max_concurrent: int | None, seconds: float | None) -> Trial:
         """Bring the sweep to `count` trials, and return the best."""
@@ -132,6 +137,7 @@ class Sweep(tune.Callback):
 
     def _end(self, trial: Trial, status: str) -> None:
         trial.status = status
+        release_workers(f"{self.job.folder}/trial-{trial.number}")
         self._log(trial, status)
         self.ledger.save()
         best = self.ledger.best()
@@ -149,8 +155,6 @@ class Sweep(tune.Callback):
     def on_trial_result(self, iteration: int, trials: Any, trial: Any, result: dict[str, Any], **info: Any) -> None:  # type: ignore[override]
         mine, news = self.ledger.trials[trial.config["number"]], json.loads(result["news"])
         mine.history, mine.scores = news["history"], news.get("scores", {})
-        if mine.scores and self.ledger.metric not in mine.scores:
-            raise InputError(f"--metric {self.ledger.metric}: this table gives only {', '.join(mine.scores)}.")
         mine.start_seconds = round(max(0.0, news["ready"] - self.began[mine.number]), 2)
         self._log(mine)
         self.ledger.save()

@@ -8,6 +8,7 @@ from ray import tune
 
 from vistaray.models.errors import VistarayError
 from vistaray.pipelines.training.ddp import run_ddp
+from vistaray.pipelines.training.ledger import merit
 from vistaray.pipelines.training.worker import Plan, work
 
 LAST_EPOCH = 10**6  # a finished trial reports this, which ends it
@@ -21,7 +22,8 @@ def run_trial(settings: dict[str, Any]) -> None:
 
     def report(epoch: int, **more: Any) -> None:
         news = {"history": history, "ready": ready[0]} | more
-        tune.report({"epoch": epoch, "news": json.dumps(news)})
+        score = merit(plan.config, settings["metric"], history[-1]) if history else 0
+        tune.report({"epoch": epoch, "merit": score, "news": json.dumps(news)})
 
     def follow(progress: dict[str, Any]) -> None:
         ready.append(time.time())

@@ -1,0 +1,84 @@
+"""Real Ray, MLflow and S3, and two small trained models, shared by all the tests."""
+
+import os
+import sys
+import uuid
+
+import boto3
+import pytest
+from hypothesis import settings
+
+import vistaray
+from tests.support import LIGHT, free_port, running, wait_for, write_rows
+from vistaray.pipelines import synthetic
+from vistaray.pipelines.cluster import Cluster
+from vistaray.pipelines.process import SWITCHES
+
+for name in [*os.environ]:
+    if name.startswith(("MLFLOW_", "RAY_ADDRESS", "AWS_PROFILE", "AWS_ENDPOINT")):
+        del os.environ[name]
+os.environ |= SWITCHES | {
+    "AWS_EC2_METADATA_DISABLED": "true",
+    "AWS_ACCESS_KEY_ID": "test-key",
+    "AWS_SECRET_ACCESS_KEY": "test-secret-that-must-not-leak",
+    "AWS_DEFAULT_REGION": "us-east-1",
+    "AWS_ENDPOINT_URL": os.environ.get("VISTARAY_TEST_S3") or f"http://127.0.0.1:{free_port()}",
+}
+settings.register_profile("seeded", derandomize=True, max_examples=40, deadline=None, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def s3_server():
+    """The server that VISTARAY_TEST_S3 names, or else moto's."""
+    if os.environ.get("VISTARAY_TEST_S3"):
+        yield
+        return
+    port = os.environ["AWS_ENDPOINT_URL"].rpartition(":")[2]
+    with running([sys.executable, "-m", "moto.server", "-H", "127.0.0.1", "-p", port]):
+        yield
+
+
+@pytest.fixture
+def bucket(s3_server):
+    name = f"test-{uuid.uuid4().hex[:12]}"
+    wait_for(lambda: boto3.client("s3").create_bucket(Bucket=name), ignoring=Exception)
+    return f"s3://{name}"
+
+
+@pytest.fixture(scope="session")
+def ray_session():
+    with Cluster() as cluster:
+        cluster.start()
+        yield cluster
+
+
+@pytest.fixture(scope="session")
+def store(tmp_path_factory):
+    return str(tmp_path_factory.mktemp("store"))
+
+
+@pytest.fixture(scope="session")
+def reviews(tmp_path_factory):
+    """421 rows: neither its training rows nor its test rows divide by two."""
+    return synthetic.reviews(tmp_path_factory.mktemp("reviews"), 421)
+
+
+@pytest.fixture(scope="session")
+def social(tmp_path_factory):
+    return synthetic.social_photos(tmp_path_factory.mktemp("social"), 183)
+
+
+@pytest.fixture(scope="session")
+def vistanet(ray_session, reviews, store):
+    return vistaray.train("vistanet", reviews, set=LIGHT | {"heads": 2}, storage=store)
+
+
+@pytest.fixture(scope="session")
+def dman(ray_session, social, store):
+    return vistaray.train("dman", social, link_by="owner", set=LIGHT | {"min_steps": 100}, storage=store)
+
+
+@pytest.fixture
+def table(tmp_path):
+    return lambda rows, name="table.jsonl": write_rows(tmp_path / name, rows)

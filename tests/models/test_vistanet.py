@@ -1,0 +1,137 @@
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+
+from vistaray.models.devices import CPU
+from vistaray.models.ragged import Ragged
+from vistaray.models.vistanet.config import PAPER, VistaNetConfig
+from vistaray.models.vistanet.data import Batcher, Reviews, Shape
+from vistaray.models.vistanet.network import VistaNet
+from vistaray.models.vistanet.terms import words
+
+SHAPE = Shape(["1", "2", "3"], True, terms=30, word_size=6, sentence_width=10, photo_width=7)
+SMALL = {"hidden_size": 4, "attention_size": 5, "dropout": 0.0}
+PAPER_CONFIG = VistaNetConfig(**PAPER | SMALL)
+ROWS = np.arange(6)
+
+
+@pytest.fixture
+def data():
+    rng = np.random.default_rng(0)
+    terms = Ragged.of(rng.integers(30, size=rng.integers(1, 8)) for _ in range(15))
+    sentences = Ragged.of(rng.integers(15, size=n) for n in (3, 1, 5, 2, 4, 2))
+    photos = Ragged.of(rng.integers(5, size=n) for n in (1, 2, 0, 3, 1, 0))
+    features = {"photos": rng.normal(size=(5, 7)), "text0": rng.normal(size=(15, 10))}
+    return Reviews(sentences, terms, photos, {k: v.astype(np.float16) for k, v in features.items()})
+
+
+def randomised(config):
+    torch.manual_seed(0)
+    network = VistaNet(config, SHAPE).double()
+    for weight in (*network.parameters(), network.mean_photo):
+        weight.data.normal_(0, 0.5)
+    return network.eval()
+
+
+def batch_of(data, rows):
+    batch = Batcher(data, CPU)(rows)
+    return replace(batch, photo_features=batch.photo_features.double(), sentence_features=batch.sentence_features.double())
+
+
+def literal_gru(layer, xs):
+    def run(xs, h, suffix):
+        w, u, b, c = (getattr(layer.gru, f"{n}_l0{suffix}").chunk(3) for n in ("weight_ih", "weight_hh", "bias_ih", "bias_hh"))
+        for x in xs:
+            r = torch.sigmoid(w[0] @ x + b[0] + u[0] @ h + c[0])
+            z = torch.sigmoid(w[1] @ x + b[1] + u[1] @ h + c[1])
+            h = (1 - z) * torch.tanh(w[2] @ x + b[2] + r * (u[2] @ h + c[2])) + z * h
+            yield h
+
+    backwards = [*run(xs[::-1], layer.first[1], "_reverse")][::-1]
+    return [torch.cat(pair) for pair in zip(run(xs, layer.first[0], ""), backwards, strict=True)]
+
+
+def weighted(scores, vectors):
+    return sum(a * v for a, v in zip(torch.softmax(torch.stack(scores), 0), vectors, strict=True))
+
+
+def score(part, h):
+    return part.context.weight[0] @ torch.tanh(part.project.weight @ h + part.project.bias)
+
+
+def literal_attention(part, hs, photos):
+    documents = []
+    for m in photos:
+        p = torch.tanh(part.photo.weight @ m + part.photo.bias)
+        qs = [torch.tanh(part.sentence.weight @ h + part.sentence.bias) for h in hs]
+        documents.append(weighted([part.context.weight[0] @ (p * q + q) for q in qs], hs))
+    return weighted([score(part.photo_score, d) for d in documents], documents)
+
+
+def photos_of(data, row):
+    return [torch.tensor(data.features["photos"][photo]).double() for photo in data.photos[row]]
+
+
+def literal_paper(network, data, row):
+    reader, head, vectors = network.reader, network.heads[0], []
+    for sentence in data.sentences[row]:
+        hs = literal_gru(reader.word_gru, [reader.words.weight[word] for word in data.terms[sentence]])
+        vectors.append(weighted([score(reader.pool.score, h) for h in hs], hs))
+    photos = photos_of(data, row)
+    slots = photos + [network.mean_photo] * (4 - len(photos))
+    d = literal_attention(head.attention, literal_gru(reader.sentence_gru, vectors), slots)
+    return (head.output.weight @ d + head.output.bias)[None]
+
+
+def literal_default(network, data, row):
+    reader, photos, gelu, logits = network.reader, photos_of(data, row), torch.nn.functional.gelu, []
+    views = []
+    for sentence in data.sentences[row]:
+        dense = gelu(reader.adapter.project(torch.tensor(data.features["text0"][sentence]).double()))
+        terms = data.terms[sentence]
+        bag = sum(reader.grams.table.weight[term] for term in terms) / len(terms) ** 0.5
+        views.append([*dense.split(4), reader.grams.widen(bag)])
+    for head, hs in zip(network.heads, zip(*views, strict=True), strict=True):
+        d = literal_attention(head.attention, hs, [network.mean_photo, *photos])
+        said = sum((gelu(head.evidence(m)) for m in photos), torch.zeros(4)) / max(len(photos), 1)
+        stars = head.output(torch.cat([d, torch.sigmoid(head.gate(d)) * said]))
+        place = torch.tensor([-2.0, 0, 2])
+        logits.append(stars * place + 10 * head.thresholds - place**2 / 2)
+    return torch.stack(logits)
+
+
+@pytest.mark.parametrize(("config", "literal"), [(PAPER_CONFIG, literal_paper), (VistaNetConfig(**SMALL), literal_default)])
+def test_outputs_and_gradients_follow_the_equations(data, config, literal):
+    network = randomised(config)
+    fast, slow = network(batch_of(data, ROWS)), torch.stack([literal(network, data, row) for row in ROWS])
+    torch.testing.assert_close(fast, slow, atol=1e-10, rtol=0)
+    probe, weights = torch.randn_like(fast), [*network.parameters()]
+    gradients = (torch.autograd.grad((out * probe).sum(), weights) for out in (fast, slow))
+    for ours, theirs in zip(*gradients, strict=True):
+        assert theirs.abs().max() > 0
+        torch.testing.assert_close(ours, theirs, atol=1e-10, rtol=0)
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [{}, PAPER, PAPER | {"attention": "none", "photo_path": "max"}, PAPER | {"attention": "text", "photo_path": "average"}],
+)
+def test_a_prediction_does_not_depend_on_batch_mates(data, settings):
+    network = randomised(VistaNetConfig(**settings | SMALL))
+    alone = torch.cat([network(batch_of(data, ROWS[row : row + 1])) for row in ROWS])
+    torch.testing.assert_close(network(batch_of(data, ROWS[::-1])).flip(0), alone, atol=1e-10, rtol=0)
+
+
+@pytest.mark.parametrize(("config", "matters"), [(PAPER_CONFIG, False), (VistaNetConfig(**SMALL), True)])
+def test_only_the_default_can_use_the_photo_of_a_single_sentence(data, config, matters):
+    network, other = randomised(config), replace(data, photos=Ragged(data.photos.offsets, (data.photos.values + 1) % 5))
+    before, after = (network(batch_of(reviews, np.array([1]))) for reviews in (data, other))
+    assert torch.allclose(before, after, atol=1e-9) != matters
+
+
+def test_words_in_several_scripts():
+    assert words("I Don’t like it's taste!") == ["i", "do", "n't", "like", "it", "'s", "taste", "!"]
+    assert words("很好吃ok") == ["很", "好", "吃", "ok"]
+    assert words("यह अच्छा है") == ["यह", "अच्छा", "है"]

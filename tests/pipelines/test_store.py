@@ -1,0 +1,93 @@
+import errno
+import os
+import shutil
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import numpy as np
+import pytest
+from PIL import Image
+
+import vistaray
+from tests.support import LIGHT, read_rows
+from vistaray import InputError
+from vistaray.pipelines import storage
+from vistaray.pipelines.features.store import Column, Selection, as_keys
+
+
+@pytest.fixture(params=["local", "s3"])
+def folder(request, tmp_path):
+    return str(tmp_path / "store") if request.param == "local" else request.getfixturevalue("bucket")
+
+
+def keys_for(numbers):
+    return as_keys(storage.digest(str(n)) for n in numbers)
+
+
+def test_writers_at_once_and_half_written_shards_leave_a_column_right(folder, tmp_path):
+    column, values = Column(f"{folder}/column"), np.random.default_rng(0).normal(size=(60, 2, 3)).astype(np.float16)
+    storage.write_bytes(f"{column.folder}/killed-before-its-keys.arrow", b"ARROW1")
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(lambda at: column.add(keys_for(range(at, at + 20)), values[at : at + 20]), range(0, 41, 10)))
+    wanted = np.random.default_rng(1).permutation(60)[:45]
+    assert len(column.keys()) == 60
+    assert (Selection(column, keys_for(wanted), (2, 3)).staged(str(tmp_path / "node")) == values[wanted]).all()
+
+
+def test_a_failed_write_keeps_the_old_file_and_names_it(folder):
+    storage.write_bytes(path := f"{folder}/file", b"old")
+    with pytest.raises(OSError, match="/file") as caught, storage.publishing(path) as draft:
+        os.symlink("/dev/full", draft)
+        Path(draft).write_bytes(b"new")
+    assert caught.value.errno == errno.ENOSPC
+    assert [storage.read_bytes(entry.path) for entry in storage.listing(folder)] == [b"old"]
+
+
+def test_a_missing_bucket_is_found_before_any_work(bucket, social):
+    with pytest.raises(InputError, match="Cannot write to s3://"):
+        vistaray.extract(social, storage=f"{bucket}-not-there", **LIGHT)
+
+
+@pytest.fixture
+def copies(social, tmp_path):
+    return [Path(shutil.copy(row["photo"], tmp_path)) for row in read_rows(social)[:12]]
+
+
+def extract(paths, store, **options):
+    counts = vistaray.extract([{"photo": str(path)} for path in paths], storage=store, **LIGHT | options).photos
+    return counts["encoded"], counts["cached"], counts["unreadable"]
+
+
+def test_only_new_content_is_encoded(copies, folder, tmp_path):
+    assert extract(copies[:10], folder) == (10, 0, 0)
+    assert extract(copies[:10], folder) == (0, 10, 0)
+    moved = copies[0].rename(tmp_path / "moved.jpg")
+    before = copies[1].stat()
+    Image.new("RGB", (9, 9), "red").save(copies[1], "png")  # a PNG under a .jpg name, backdated
+    os.utime(copies[1], ns=(before.st_atime_ns, before.st_mtime_ns))
+    assert extract([moved, *copies[1:]], folder) == (3, 9, 0)
+    assert extract(copies[1:], folder, image_size=64) == (11, 0, 0)
+
+
+def test_bad_photos_are_listed_and_tried_again_and_many_stop_the_job(copies, tmp_path):
+    store, good = tmp_path / "store", copies[0].read_bytes()
+    copies[0].write_bytes(good[:1000])
+    copies[1].unlink()
+    assert extract(copies, store) == (10, 0, 2)
+    listed = next(store.glob("unreadable/*.csv")).read_text()
+    assert f"{copies[1]},not found" in listed and f"{copies[0]},damaged" in listed.replace('"', "")
+    copies[0].write_bytes(good)
+    assert extract(copies, store) == (1, 10, 1)
+    with pytest.raises(InputError, match=r"12 of 12 photos could not be read.*wrong/.*not found"):
+        extract([tmp_path / "wrong" / path.name for path in copies], store)
+
+
+def test_prune_frees_what_is_unused_and_nothing_of_the_users(copies, folder):
+    extract(copies, folder)
+    kept = [f"{folder}/{name}" for name in ("artifacts/model", "runs/mine/notes.txt", "features/mine.csv")]
+    for path in kept:
+        storage.write_bytes(path, b"12345")
+    size = vistaray.store("size", storage=folder).bytes
+    assert size > 12 * 9 * 576 * 2 and vistaray.store("prune", storage=folder).bytes == size
+    assert vistaray.store("prune", older_than=0, storage=folder).bytes == 15
+    assert all(map(storage.is_file, kept)) and extract(copies, folder) == (12, 0, 0)
