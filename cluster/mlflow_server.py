@@ -40,7 +40,10 @@ def main(remote: str, folder: str, port: str = "5000") -> None:
         nonlocal saved
         if database.exists() and (changed := database.stat().st_mtime_ns) != saved:
             copy = str(database.with_name("copy.db"))
-            with closing(sqlite3.connect(database)) as live, closing(sqlite3.connect(copy)) as still:
+            with (
+                closing(sqlite3.connect(database)) as live,
+                closing(sqlite3.connect(copy)) as still,
+            ):
                 live.backup(still)
             try:
                 s3.upload_file(copy, bucket, key)

@@ -15,7 +15,21 @@ from vistaray.models.errors import InputError, VistarayError
 from vistaray.pipelines.process import redirected
 from vistaray.pipelines.storage import redacted
 
-VERBS = ("demo", "train", "tune", "compare", "extract", "evaluate", "predict", "explain", "index", "search", "promote", "store", "import_")
+VERBS = (
+    "demo",
+    "train",
+    "tune",
+    "compare",
+    "extract",
+    "evaluate",
+    "predict",
+    "explain",
+    "index",
+    "search",
+    "promote",
+    "store",
+    "import_",
+)
 
 
 def _app() -> App:
@@ -33,7 +47,9 @@ def _app() -> App:
     @app.meta.default
     def launch(
         *words: Annotated[str, Parameter(show=False, allow_leading_hyphen=True)],
-        as_json: Annotated[bool, Parameter("--json", help="Print the result as one JSON object.")] = False,
+        as_json: Annotated[
+            bool, Parameter("--json", help="Print the result as one JSON object.")
+        ] = False,
     ) -> None:
         job, arguments, _ = app.parse_args(words, exit_on_error=False, print_error=False)
         # Whatever a library or child process prints must not land in the result.
@@ -55,7 +71,12 @@ def run(words: Sequence[str]) -> int:
     except VistarayError as error:
         status, message = 1, str(error)
     except OSError as error:
-        status, message = 2 if isinstance(error, FileNotFoundError | IsADirectoryError | NotADirectoryError) else 1, str(error)
+        status, message = (
+            2
+            if isinstance(error, FileNotFoundError | IsADirectoryError | NotADirectoryError)
+            else 1,
+            str(error),
+        )
         if error.errno in (errno.ENOSPC, errno.EDQUOT):
             message = (
                 f"The disk is full ({error.filename}). Finished work is kept: free some space, "

@@ -20,12 +20,20 @@ class Comparison(Result):
 
     def blocks(self) -> list[Block]:
         scored = f"{self.rows[self.split]:,} {self.split} rows"
-        return [self.markdown, f"Percent on {scored}: mean ± standard deviation over {self.seeds} seed(s)."]
+        return [
+            self.markdown,
+            f"Percent on {scored}: mean ± standard deviation over {self.seeds} seed(s).",
+        ]
 
 
 @verb
 def compare(
-    model: ModelName, table: Table, *, seeds: int = 3, dry_run: bool = False, **options: Unpack[TrainOptions]
+    model: ModelName,
+    table: Table,
+    *,
+    seeds: int = 3,
+    dry_run: bool = False,
+    **options: Unpack[TrainOptions],
 ) -> Comparison | DryRun:
     """Train the paper's variants and our controls, and print their table. The preset is paper unless you name one.
 
@@ -47,4 +55,6 @@ def compare(
 
     with Job(request, watch, "compare") as job, watch.stage("train"):
         table_of_scores = compare_variants(job, seeds)
-    return Comparison(job.run.id, job.prepared.report["rows"], seeds, **table_of_scores, seconds=watch.seconds())
+    return Comparison(
+        job.run.id, job.prepared.report["rows"], seeds, **table_of_scores, seconds=watch.seconds()
+    )

@@ -28,8 +28,14 @@ class Demo(Result):
     pages: list[str]
 
     def blocks(self) -> list[Block]:
-        predicted = [(r["text"], r["truth"], r["label"], r["probabilities"][r["label"]]) for r in self.predictions]
-        found = [(hit["id"], hit["score"], ", ".join(dishes)) for hit, dishes in zip(self.search.results, self.shown, strict=True)]
+        predicted = [
+            (r["text"], r["truth"], r["label"], r["probabilities"][r["label"]])
+            for r in self.predictions
+        ]
+        found = [
+            (hit["id"], hit["score"], ", ".join(dishes))
+            for hit, dishes in zip(self.search.results, self.shown, strict=True)
+        ]
         return [
             "VistaNet, on synthetic reviews whose label follows the dish in the photo",
             *self.vistanet.blocks()[:2],
@@ -54,21 +60,46 @@ def demo(**options: Unpack[StorageOptions]) -> Demo:
     folder = f"{store}/demo"
     storage.check_writable(store)
     with tempfile.TemporaryDirectory(prefix="vistaray-") as scratch:
-        tables = synthetic.reviews(Path(scratch), REVIEWS), synthetic.social_photos(Path(scratch), PHOTOS)
-        reviews, photos = ([json.loads(line) for line in table.read_text().splitlines()] for table in tables)
+        tables = (
+            synthetic.reviews(Path(scratch), REVIEWS),
+            synthetic.social_photos(Path(scratch), PHOTOS),
+        )
+        reviews, photos = (
+            [json.loads(line) for line in table.read_text().splitlines()] for table in tables
+        )
         storage.copy_folder(scratch, folder)
     with Cluster(store) as cluster:  # one Ray session serves both
         cluster.start()
         vistanet = train("vistanet", f"{folder}/reviews.jsonl", name="demo-vistanet", storage=store)
-        dman = train("dman", f"{folder}/photos.jsonl", link_by="owner", name="demo-dman", storage=store)
+        dman = train(
+            "dman", f"{folder}/photos.jsonl", link_by="owner", name="demo-dman", storage=store
+        )
 
-    reviews = [row | {"photos": f"{folder}/{row['photos'][0]}"} for row in reviews if row["split"] == "test"]
-    photos = [row | {"photo": f"{folder}/{row['photo']}"} for row in photos if row["split"] == "test"]
+    reviews = [
+        row | {"photos": f"{folder}/{row['photos'][0]}"}
+        for row in reviews
+        if row["split"] == "test"
+    ]
+    photos = [
+        row | {"photo": f"{folder}/{row['photo']}"} for row in photos if row["split"] == "test"
+    ]
     answers = load(vistanet.model_uri, storage=store).predict(reviews[:5]).to_dict("records")
-    predictions = [{"text": row["text"], "truth": row["label"], **answer, "note": None} for row, answer in zip(reviews, answers, strict=False)]
-    page = explain(vistanet.model_uri, reviews, output=f"{folder}/reviews.html", storage=store).output
+    predictions = [
+        {"text": row["text"], "truth": row["label"], **answer, "note": None}
+        for row, answer in zip(reviews, answers, strict=False)
+    ]
+    page = explain(
+        vistanet.model_uri, reviews, output=f"{folder}/reviews.html", storage=store
+    ).output
     storage.remove(f"{folder}/index")
     index(dman.model_uri, photos, output=f"{folder}/index", storage=store)
     found = search(f"{folder}/index", tag=TAG, top=5, html=f"{folder}/search.html")
     dishes = {row["id"]: row["labels"] for row in photos}
-    return Demo(vistanet, dman, predictions, found, [dishes[hit["id"]] for hit in found.results], [page, f"{folder}/search.html"])
+    return Demo(
+        vistanet,
+        dman,
+        predictions,
+        found,
+        [dishes[hit["id"]] for hit in found.results],
+        [page, f"{folder}/search.html"],
+    )

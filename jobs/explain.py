@@ -4,7 +4,15 @@ import os
 from dataclasses import dataclass
 from typing import Unpack
 
-from vistaray.jobs.options import Place, Table, TableOptions, at_least_one, reading_of, store_of, verb
+from vistaray.jobs.options import (
+    Place,
+    Table,
+    TableOptions,
+    at_least_one,
+    reading_of,
+    store_of,
+    verb,
+)
 from vistaray.jobs.results import Block, Result
 from vistaray.models.errors import InputError
 from vistaray.pipelines import storage
@@ -27,7 +35,9 @@ def page_path(path: Place, option: str) -> str:
 
 
 @verb
-def explain(model: Place, table: Table, *, output: Place, limit: int = 200, **options: Unpack[TableOptions]) -> Explanation:
+def explain(
+    model: Place, table: Table, *, output: Place, limit: int = 200, **options: Unpack[TableOptions]
+) -> Explanation:
     """Write a self-contained page that shows what the model attended to.
 
     Args:

@@ -19,7 +19,12 @@ class Extraction(Result):
 
 @verb
 def extract(
-    table: Table, *, backbone: str = DINOV2_SMALL, image_size: int | None = None, half_precision: bool = False, **options: Unpack[TableOptions]
+    table: Table,
+    *,
+    backbone: str = DINOV2_SMALL,
+    image_size: int | None = None,
+    half_precision: bool = False,
+    **options: Unpack[TableOptions],
 ) -> Extraction:
     """Encode a table's photos into the feature store, ahead of training.
 

@@ -26,7 +26,12 @@ class Import(Result):
 
 @verb
 def import_(
-    dataset: DataSet, source: Place, destination: Place, *, tags: Table | None = None, **options: Unpack[TableOptions]
+    dataset: DataSet,
+    source: Place,
+    destination: Place,
+    *,
+    tags: Table | None = None,
+    **options: Unpack[TableOptions],
 ) -> Import:
     """Turn a public data set, as its authors ship it, into a table. The photos stay where they are.
 
@@ -57,11 +62,26 @@ def import_(
         raise InputError("--tags is for pascal-voc.")
     model, read = readers[dataset]
     path = lasting(destination, "DESTINATION", spare=tags)
-    path = path if path.endswith(".jsonl") else f"{path}/{'reviews' if model == 'vistanet' else 'photos'}.jsonl"
+    path = (
+        path
+        if path.endswith(".jsonl")
+        else f"{path}/{'reviews' if model == 'vistanet' else 'photos'}.jsonl"
+    )
     rows = list(read(files := Source(source, dataset)))
     if not rows:
         raise InputError(f"{source} holds no usable rows of {dataset}.")
     files.report()
     writer_for(path)([rows], pa.schema([]))
-    command = ["vistaray", "train", model, path, *(["--link-by", "owner"] if "owner" in rows[0] else [])]
-    return Import(path, len(rows), dict(Counter(row["split"] for row in rows if "split" in row)), shlex.join(command))
+    command = [
+        "vistaray",
+        "train",
+        model,
+        path,
+        *(["--link-by", "owner"] if "owner" in rows[0] else []),
+    ]
+    return Import(
+        path,
+        len(rows),
+        dict(Counter(row["split"] for row in rows if "split" in row)),
+        shlex.join(command),
+    )

@@ -22,7 +22,9 @@ class Indexing(Result):
 
 
 @verb
-def index(model: Place, table: Table, *, output: Place, **options: Unpack[TableOptions]) -> Indexing:
+def index(
+    model: Place, table: Table, *, output: Place, **options: Unpack[TableOptions]
+) -> Indexing:
     """Make a table's photos searchable, or add them to an index that exists.
 
     Args:

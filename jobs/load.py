@@ -2,7 +2,15 @@
 
 from typing import TYPE_CHECKING, Any, Unpack
 
-from vistaray.jobs.options import Place, StorageOptions, Table, TableOptions, reading_of, store_of, verb
+from vistaray.jobs.options import (
+    Place,
+    StorageOptions,
+    Table,
+    TableOptions,
+    reading_of,
+    store_of,
+    verb,
+)
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -31,7 +39,11 @@ class Model:
 
     def __repr__(self) -> str:
         shape, kind = self._predictor.shape, self._predictor.config.model
-        knows = f"classes {shape.classes}" if kind == "vistanet" else f"{len(shape.tags)} tags, {len(shape.labels)} labels"
+        knows = (
+            f"classes {shape.classes}"
+            if kind == "vistanet"
+            else f"{len(shape.tags)} tags, {len(shape.labels)} labels"
+        )
         return f"<vistaray {kind} model: {knows}>"
 
 

@@ -40,14 +40,23 @@ def _help(text: str) -> Parameter:
 
 
 class StorageOptions(TypedDict, total=False):
-    storage: Annotated[Place, _help("Folder or s3:// address for features, checkpoints and MLflow (./vistaray-data).")]
+    storage: Annotated[
+        Place,
+        _help("Folder or s3:// address for features, checkpoints and MLflow (./vistaray-data)."),
+    ]
 
 
 class TableOptions(StorageOptions, total=False):
-    column: Annotated[Pairs, _help("ROLE=NAME, for a column that has another name. May be repeated.")]
+    column: Annotated[
+        Pairs, _help("ROLE=NAME, for a column that has another name. May be repeated.")
+    ]
     encoding: Annotated[str, _help("The table's text encoding, if it is not UTF-8.")]
-    allow_private_urls: Annotated[bool, _help("Fetch photo URLs from private and link-local addresses too.")]
-    max_unreadable: Annotated[float, _help("Stop if a larger share of the photos cannot be read (0.1).")]
+    allow_private_urls: Annotated[
+        bool, _help("Fetch photo URLs from private and link-local addresses too.")
+    ]
+    max_unreadable: Annotated[
+        float, _help("Stop if a larger share of the photos cannot be read (0.1).")
+    ]
 
 
 class TrainOptions(TableOptions, total=False):
@@ -55,7 +64,9 @@ class TrainOptions(TableOptions, total=False):
     config: Annotated[Yaml, _help("A YAML file of settings, applied over the preset.")]
     set: Annotated[Pairs, _help("KEY=VALUE, applied last. May be repeated.")]
     links: Annotated[Table, _help("DMAN: a table of source and target ids.")]
-    link_by: Annotated[str, _help("DMAN: link the photos that share this column's value, such as an owner.")]
+    link_by: Annotated[
+        str, _help("DMAN: link the photos that share this column's value, such as an owner.")
+    ]
     workers: Annotated[int, _help("Training processes (1).")]
     gpus_per_worker: Annotated[float, _help("From 0 to 1 (1 where there are GPUs, else 0).")]
     name: Annotated[str, _help("The registered model's name (MODEL-TABLE).")]
@@ -63,15 +74,21 @@ class TrainOptions(TableOptions, total=False):
 
 def verb(job: Callable[P, R]) -> Callable[P, R]:
     """Refuse unknown options, and leave the caller's process as it was."""
-    known = set(job.__code__.co_varnames[: job.__code__.co_argcount + job.__code__.co_kwonlyargcount])
+    known = set(
+        job.__code__.co_varnames[: job.__code__.co_argcount + job.__code__.co_kwonlyargcount]
+    )
     known |= set(job.__annotations__["options"].__args__[0].__annotations__)
 
     @functools.wraps(job)
     def guest(*args: P.args, **kwargs: P.kwargs) -> R:
         for name in kwargs.keys() - known:
-            raise InputError(f"{job.__name__} has no option {name!r}. {suggest(name, sorted(known))}")
+            raise InputError(
+                f"{job.__name__} has no option {name!r}. {suggest(name, sorted(known))}"
+            )
         with as_guest():
-            return job(*args, **{name: value for name, value in kwargs.items() if value is not None})  # type: ignore[arg-type]
+            return job(
+                *args, **{name: value for name, value in kwargs.items() if value is not None}
+            )  # type: ignore[arg-type]
 
     return guest
 
@@ -93,14 +110,18 @@ def reading_of(options: TableOptions) -> "Reading":
     )
 
 
-def request_of(model: str, table: Table, options: TrainOptions, preset: str = "default") -> "Request":
+def request_of(
+    model: str, table: Table, options: TrainOptions, preset: str = "default"
+) -> "Request":
     from vistaray.pipelines.inputs.settings import resolve_config
     from vistaray.pipelines.inputs.tables import table_stem
     from vistaray.pipelines.training.request import Request
 
     return Request(
         table=table,
-        config=resolve_config(model, options.get("preset", preset), options.get("config"), options.get("set")),
+        config=resolve_config(
+            model, options.get("preset", preset), options.get("config"), options.get("set")
+        ),
         reading=reading_of(options),
         store=store_of(options, written=True),
         name=options.get("name") or re.sub(r"[^\w.-]+", "-", f"{model}-{table_stem(table)}"),

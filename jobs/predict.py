@@ -21,7 +21,9 @@ class Prediction(Result):
 
 
 @verb
-def predict(model: Place, table: Table, *, output: Place, **options: Unpack[TableOptions]) -> Prediction:
+def predict(
+    model: Place, table: Table, *, output: Place, **options: Unpack[TableOptions]
+) -> Prediction:
     """Write one row of predictions for each row of a table, in its order.
 
     Args:

@@ -18,9 +18,17 @@ class Promotion(Result):
     scores: dict[str, float] = field(default_factory=dict)  # of the "candidate" and the "champion"
 
     def blocks(self) -> list[Block]:
-        blocks: list[Block] = [[("", f"{self.metric} on {self.rows} unseen rows"), *self.scores.items()]] if self.scores else []
+        blocks: list[Block] = (
+            [[("", f"{self.metric} on {self.rows} unseen rows"), *self.scores.items()]]
+            if self.scores
+            else []
+        )
         blocks.append(f"{self.champion} {'is now' if self.promoted else 'stays'} champion.")
-        return [*blocks, f"To roll back: vistaray promote {self.previous}"] if self.previous else blocks
+        return (
+            [*blocks, f"To roll back: vistaray promote {self.previous}"]
+            if self.previous
+            else blocks
+        )
 
 
 @verb
@@ -36,13 +44,18 @@ def promote(model: str, *, on: Table | None = None, **options: Unpack[TableOptio
 
     tracker = Tracker(store := store_of(options))
     version = find_version(model, tracker)
-    candidate, holder = f"models:/{version.name}/{version.version}", champion_of(version.name, tracker)
+    candidate, holder = (
+        f"models:/{version.name}/{version.version}",
+        champion_of(version.name, tracker),
+    )
     champion = holder and f"models:/{version.name}/{holder}"
     result = Promotion(candidate != champion, candidate, champion or candidate)
     if on is not None and champion and result.promoted:
         from vistaray.pipelines.registry.contest import contest
 
-        result.metric, (new, old), result.rows = contest([candidate, champion], on, reading_of(options), store)
+        result.metric, (new, old), result.rows = contest(
+            [candidate, champion], on, reading_of(options), store
+        )
         result.scores, result.promoted = {"candidate": new, "champion": old}, new > old
     if result.promoted:
         crown(version.name, str(version.version), tracker)

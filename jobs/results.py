@@ -28,7 +28,9 @@ class Result:
         from rich.console import Console
         from rich.table import Table
 
-        console = Console(file=(text := io.StringIO()), width=160, markup=False, emoji=False, soft_wrap=True)
+        console = Console(
+            file=(text := io.StringIO()), width=160, markup=False, emoji=False, soft_wrap=True
+        )
         for block in self.blocks():
             if isinstance(block, str):
                 console.print(block, highlight=False)
@@ -41,7 +43,11 @@ class Result:
 
     def _repr_html_(self) -> str:
         def line(cells: Sequence[Any], tag: str) -> str:
-            return "<tr>" + "".join(f"<{tag}>{html.escape(_cell(cell))}</{tag}>" for cell in cells) + "</tr>"
+            return (
+                "<tr>"
+                + "".join(f"<{tag}>{html.escape(_cell(cell))}</{tag}>" for cell in cells)
+                + "</tr>"
+            )
 
         return "".join(
             f"<pre>{html.escape(block)}</pre>"
@@ -54,7 +60,10 @@ class Result:
 def score_grid(rows: Mapping[str, Mapping[str, float]]) -> Grid:
     present = next(iter(rows.values()))
     names = HEADLINE[2:] if "map" in present else HEADLINE[:2]
-    return [["", *names], *([title, *(scores[name] for name in names)] for title, scores in rows.items() if scores)]
+    return [
+        ["", *names],
+        *([title, *(scores[name] for name in names)] for title, scores in rows.items() if scores),
+    ]
 
 
 def counted(counts: Mapping[str, Any]) -> str:

@@ -55,5 +55,7 @@ def search(
         hits = queries.by_photo(index, os.fspath(photo), top, allow_private_urls)
         query = f"photos like {os.path.basename(storage.redacted(os.fspath(photo)))}"
     if page:
-        storage.write_bytes(page, queries.results_page(index, hits, query, numbers, allow_private_urls))
+        storage.write_bytes(
+            page, queries.results_page(index, hits, query, numbers, allow_private_urls)
+        )
     return Search([hit | {"photo": storage.redacted(hit["photo"])} for hit in hits])

@@ -16,7 +16,10 @@ class StoreSize(Result):
     freed: dict[str, int] | None = None
 
     def blocks(self) -> list[Block]:
-        sizes = [(name, f"{size / 1e6:,.1f}") for name, size in (self.parts | {"total": self.bytes}).items()]
+        sizes = [
+            (name, f"{size / 1e6:,.1f}")
+            for name, size in (self.parts | {"total": self.bytes}).items()
+        ]
         if self.freed is None:
             return [[(self.storage, "MB"), *sizes]]
         outcome = f"Freed {sum(self.freed.values()) / 1e6:,.1f} MB. A shorter --older-than frees more; 0 frees all that can be made again."
@@ -24,7 +27,12 @@ class StoreSize(Result):
 
 
 @verb
-def store(action: Literal["size", "prune"], *, older_than: Duration = "30d", **options: Unpack[StorageOptions]) -> StoreSize:
+def store(
+    action: Literal["size", "prune"],
+    *,
+    older_than: Duration = "30d",
+    **options: Unpack[StorageOptions],
+) -> StoreSize:
     """Show the store's size, or prune its unused features and unfinished runs. Models are kept.
 
     Args:
@@ -36,6 +44,10 @@ def store(action: Literal["size", "prune"], *, older_than: Duration = "30d", **o
     if action not in ("size", "prune"):
         raise InputError(f"store takes size or prune, not {action!r}.")
     folder = store_of(options)
-    freed = housekeeping.prune(folder, seconds_of(older_than, "--older-than")) if action == "prune" else None
+    freed = (
+        housekeeping.prune(folder, seconds_of(older_than, "--older-than"))
+        if action == "prune"
+        else None
+    )
     sizes = {name: part.size for name, part in housekeeping.parts(folder).items()}
     return StoreSize(folder, sum(sizes.values()), sizes, freed)

@@ -60,23 +60,43 @@ class DryRun(Result):
 
 def next_commands(request: "Request", uri: str) -> list[str]:
     table = os.fspath(request.table) if isinstance(request.table, str | os.PathLike) else "TABLE"
-    rest = [part for pair in request.reading.columns.items() for part in ("--column", "=".join(pair))]
+    rest = [
+        part for pair in request.reading.columns.items() for part in ("--column", "=".join(pair))
+    ]
     rest += ["--encoding", request.reading.encoding] if request.reading.encoding else []
-    rest += ["--storage", request.store] if request.store != os.path.abspath(DEFAULT_STORAGE) else []
+    rest += (
+        ["--storage", request.store] if request.store != os.path.abspath(DEFAULT_STORAGE) else []
+    )
     outputs = {"predict": "predictions.jsonl", "explain": "explanations.html"}
     outputs |= {"index": "photo-index"} if request.config.model == "dman" else {}
-    commands = [shlex.join(["vistaray", job, uri, table, "--output", to, *rest]) for job, to in outputs.items()]
+    commands = [
+        shlex.join(["vistaray", job, uri, table, "--output", to, *rest])
+        for job, to in outputs.items()
+    ]
     if os.environ.get("MLFLOW_TRACKING_URI") or request.store.startswith("s3://"):
         return commands
-    return [*commands, shlex.join(["mlflow", "ui", "--backend-store-uri", f"sqlite:///{request.store}/mlflow.db"])]
+    return [
+        *commands,
+        shlex.join(["mlflow", "ui", "--backend-store-uri", f"sqlite:///{request.store}/mlflow.db"]),
+    ]
 
 
 @overload
-def train(model: ModelName, table: Table, *, dry_run: Literal[False] = False, **options: Unpack[TrainOptions]) -> Training: ...
+def train(
+    model: ModelName,
+    table: Table,
+    *,
+    dry_run: Literal[False] = False,
+    **options: Unpack[TrainOptions],
+) -> Training: ...
 @overload
-def train(model: ModelName, table: Table, *, dry_run: Literal[True], **options: Unpack[TrainOptions]) -> DryRun: ...
+def train(
+    model: ModelName, table: Table, *, dry_run: Literal[True], **options: Unpack[TrainOptions]
+) -> DryRun: ...
 @verb
-def train(model: ModelName, table: Table, *, dry_run: bool = False, **options: Unpack[TrainOptions]) -> Any:
+def train(
+    model: ModelName, table: Table, *, dry_run: bool = False, **options: Unpack[TrainOptions]
+) -> Any:
     """Train a model on a table, score it and register it.
 
     Args:
@@ -98,4 +118,6 @@ def train(model: ModelName, table: Table, *, dry_run: bool = False, **options: U
         with watch.stage("train"):
             trained = job.train(plan, job.run)
         facts = job.publish(plan, trained)
-    return Training(**facts, next=next_commands(request, facts["model_uri"]), seconds=watch.seconds())
+    return Training(
+        **facts, next=next_commands(request, facts["model_uri"]), seconds=watch.seconds()
+    )

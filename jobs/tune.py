@@ -3,7 +3,17 @@
 from dataclasses import asdict, dataclass
 from typing import Any, Unpack
 
-from vistaray.jobs.options import Duration, ModelName, Table, TrainOptions, Yaml, at_least_one, request_of, seconds_of, verb
+from vistaray.jobs.options import (
+    Duration,
+    ModelName,
+    Table,
+    TrainOptions,
+    Yaml,
+    at_least_one,
+    request_of,
+    seconds_of,
+    verb,
+)
 from vistaray.jobs.results import Block
 from vistaray.jobs.train import DryRun, Training, next_commands, train
 from vistaray.models.errors import InputError, suggest
@@ -21,9 +31,16 @@ class Tuning(Training):
     def blocks(self) -> list[Block]:
         grid: list[list[Any]] = [["trial", "status", "epochs", f"valid {self.metric}", "settings"]]
         for row in self.trial_results:
-            settings = " ".join(f"{k}={v:.3g}" if isinstance(v, float) else f"{k}={v}" for k, v in row["config"].items())
+            settings = " ".join(
+                f"{k}={v:.3g}" if isinstance(v, float) else f"{k}={v}"
+                for k, v in row["config"].items()
+            )
             grid.append([row["trial"], row["status"], row["epochs"], row["score"], settings])
-        return [grid, f"Trial {self.best_trial} won. To train it again: --config {self.config_path}", *super().blocks()]
+        return [
+            grid,
+            f"Trial {self.best_trial} won. To train it again: --config {self.config_path}",
+            *super().blocks(),
+        ]
 
 
 @verb

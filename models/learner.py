@@ -30,7 +30,9 @@ class Learner:
         """Take step `number` of `total`. The loss stays on the device, so nothing waits for it."""
         task, config = self.task, self.task.config
         # Seeding dropout from the step leaves no random state for a checkpoint to hold.
-        seed = int(np.random.SeedSequence([config.seed, number, task.ranks.rank]).generate_state(1)[0])
+        seed = int(
+            np.random.SeedSequence([config.seed, number, task.ranks.rank]).generate_state(1)[0]
+        )
         (torch.cuda if task.device.type == "cuda" else torch.default_generator).manual_seed(seed)
         lr, done = config.lr, (number + 0.5) / total
         if config.schedule == "cosine":

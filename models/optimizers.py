@@ -53,7 +53,12 @@ def make_optimizer(network: nn.Module, config: Config) -> torch.optim.Optimizer:
 
     sort(network, 1.0)
     listed = [
-        {"params": weights, "pace": pace, "rows": rows, "weight_decay": config.weight_decay * matrix}
+        {
+            "params": weights,
+            "pace": pace,
+            "rows": rows,
+            "weight_decay": config.weight_decay * matrix,
+        }
         for (pace, rows, matrix), weights in groups.items()
     ] or [{"params": []}]
     if config.optimizer == "rmsprop":

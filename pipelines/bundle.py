@@ -12,12 +12,11 @@ from safetensors import SafetensorError
 from safetensors.numpy import load_file, save_file
 
 from vistaray.models.dman import embedders
-from vistaray.models.encoders.frozen import Frozen
 from vistaray.models.dman.config import DmanConfig
+from vistaray.models.encoders.frozen import Frozen
 from vistaray.models.errors import InputError
 from vistaray.models.vistanet import data
 from vistaray.models.vistanet.config import VistaNetConfig
-
 
 FORMAT = 1
 MANIFEST = "vistaray.json"
@@ -39,7 +38,9 @@ class Bundle:
         if self.backbone:
             encoders["backbone"] = self.backbone
         files = {name: frozen.weights for name, frozen in encoders.items()}
-        for name, arrays in (files | {"network": self.weights, "seen": {"rows": self.seen}}).items():
+        for name, arrays in (
+            files | {"network": self.weights, "seen": {"rows": self.seen}}
+        ).items():
             save_tensors(arrays, f"{folder}/{name}.safetensors")
         manifest = {
             "format": FORMAT,

@@ -121,7 +121,11 @@ def _local_ray(log_level: int) -> Iterator[None]:
 
 def _cores() -> list[int]:
     process = psutil.Process()
-    return process.cpu_affinity() if hasattr(process, "cpu_affinity") else [*range(os.cpu_count() or 1)]
+    return (
+        process.cpu_affinity()
+        if hasattr(process, "cpu_affinity")
+        else [*range(os.cpu_count() or 1)]
+    )
 
 
 def _has(process: psutil.Process, variables: Mapping[str, str]) -> bool:
@@ -189,7 +193,9 @@ class Cluster(ExitStack):
 
 
 def _on_network_mount(path: str) -> bool:
-    mounts = [m for m in psutil.disk_partitions(all=True) if Path(path).is_relative_to(m.mountpoint)]
+    mounts = [
+        m for m in psutil.disk_partitions(all=True) if Path(path).is_relative_to(m.mountpoint)
+    ]
     kind = max(mounts, key=lambda mount: len(mount.mountpoint)).fstype
     return kind.startswith(("nfs", "lustre", "fuse", "ceph", "cifs", "smb", "gpfs", "beegfs"))
 

@@ -33,7 +33,11 @@ class Bar:
         self.logged = self.updated = time.monotonic()
         columns = TextColumn(title), BarColumn(20), TextColumn("{task.description}", markup=False)
         console = stderr()
-        self.live = Progress(*columns, console=console) if console.is_terminal and total > quiet_up_to else None
+        self.live = (
+            Progress(*columns, console=console)
+            if console.is_terminal and total > quiet_up_to
+            else None
+        )
         self.task = self.live.add_task("starting", total=total) if self.live else None
 
     def __enter__(self) -> "Bar":
@@ -61,7 +65,9 @@ class Bar:
         self.done, self.detail = done, detail
         self.first = self.first or (time.monotonic(), done)
         if self.live and self.task is not None:
-            self.live.update(self.task, completed=done, total=self.total, description=self._status())
+            self.live.update(
+                self.task, completed=done, total=self.total, description=self._status()
+            )
         elif time.monotonic() - self.logged > LOG_EVERY_SECONDS and done < self.total:
             self.logged = time.monotonic()
             note(f"{self.title}: {self._status()}")

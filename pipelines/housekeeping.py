@@ -45,7 +45,9 @@ def prune(store: str, idle_seconds: float) -> dict[str, int]:
         paths = {entry.path for entry in part.entries}
         for entry in part.entries:
             unlisted = entry.path.endswith(".arrow") and f"{entry.path[:-6]}.keys" not in paths
-            if (unlisted or entry.path.endswith(".partial")) and time.time() - entry.modified > ABANDONED_SECONDS:
+            if (
+                unlisted or entry.path.endswith(".partial")
+            ) and time.time() - entry.modified > ABANDONED_SECONDS:
                 storage.remove(entry.path)
                 freed[name] = freed.get(name, 0) + entry.size
     return freed
@@ -56,5 +58,8 @@ def _is_ours(name: str, part: Part) -> bool:
     kind, *rest = name.split("/")
     if kind == "unreadable":
         return all(re.search(r"/[0-9a-f]{12}\.csv$", entry.path) for entry in part.entries)
-    pattern = {"features": r"v\d+/(manifest|.+-(whole|regions|sentences))", "runs": r"[0-9a-f]{16}(-\d+)?"}
+    pattern = {
+        "features": r"v\d+/(manifest|.+-(whole|regions|sentences))",
+        "runs": r"[0-9a-f]{16}(-\d+)?",
+    }
     return kind in pattern and bool(re.fullmatch(pattern[kind], "/".join(rest)))

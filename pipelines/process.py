@@ -99,14 +99,21 @@ def as_guest() -> Iterator[None]:
 def joins_cluster() -> bool:
     """Whether Ray is there already: the caller's session, or a cluster named by RAY_ADDRESS."""
     ray = sys.modules.get("ray")
-    return bool(ray and ray.is_initialized()) or os.environ.get("RAY_ADDRESS", "") not in ("", "local")
+    return bool(ray and ray.is_initialized()) or os.environ.get("RAY_ADDRESS", "") not in (
+        "",
+        "local",
+    )
 
 
 def lasting(path: str | os.PathLike[str], option: str, spare: object = None) -> str:
     """The absolute path for an output, unless it is the input `spare` or would vanish with a job."""
     resolved = storage.absolute(path)
-    if isinstance(spare, str | os.PathLike) and os.path.realpath(storage.absolute(spare)) == os.path.realpath(resolved):
-        raise InputError(f"{option} {path} is the input itself, which would be lost. Choose another.")
+    if isinstance(spare, str | os.PathLike) and os.path.realpath(
+        storage.absolute(spare)
+    ) == os.path.realpath(resolved):
+        raise InputError(
+            f"{option} {path} is the input itself, which would be lost. Choose another."
+        )
     if "/runtime_resources/working_dir_files/" in resolved:
         raise InputError(
             f"{option} {path} is inside the job's uploaded folder, which vanishes with the job. "

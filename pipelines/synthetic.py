@@ -82,13 +82,18 @@ def reviews(folder: Path, count: int, seed: int = 0) -> Path:
     rng, rows = random.Random(seed), []
     for number in range(count):
         liked, disliked = rng.sample(list(DISHES), 2)
-        asides = [text.format(day=rng.choice(DAYS), n=rng.randint(2, 40)) for text in rng.sample(ASIDES, 2)]
+        asides = [
+            text.format(day=rng.choice(DAYS), n=rng.randint(2, 40))
+            for text in rng.sample(ASIDES, 2)
+        ]
         sentences = [rng.choice(PRAISE).format(liked), rng.choice(BLAME).format(disliked), *asides]
         rng.shuffle(sentences)
         shown, photo = rng.choice((liked, disliked)), f"photos/review-{seed}-{number}.jpg"
         draw([shown], rng.choice(list(TABLES)), rng, folder / photo)
         label = "positive" if shown == liked else "negative"
-        rows.append({"id": f"r{number}", "text": " ".join(sentences), "photos": [photo], "label": label})
+        rows.append(
+            {"id": f"r{number}", "text": " ".join(sentences), "photos": [photo], "label": label}
+        )
     return _write(folder / "reviews.jsonl", rows)
 
 
@@ -100,5 +105,7 @@ def social_photos(folder: Path, count: int, seed: int = 0) -> Path:
         draw(dishes, table, rng, folder / (photo := f"photos/social-{seed}-{number}.jpg"))
         tags = [tag for tag in (*dishes, table) if rng.random() < 2 / 3]
         owner = f"{dishes[0]}-fan-{rng.randrange(8)}"
-        rows.append({"id": f"p{number}", "photo": photo, "tags": tags, "labels": dishes, "owner": owner})
+        rows.append(
+            {"id": f"p{number}", "photo": photo, "tags": tags, "labels": dishes, "owner": owner}
+        )
     return _write(folder / "photos.jsonl", rows)

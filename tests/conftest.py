@@ -76,7 +76,9 @@ def vistanet(ray_session, reviews, store):
 
 @pytest.fixture(scope="session")
 def dman(ray_session, social, store):
-    return vistaray.train("dman", social, link_by="owner", set=LIGHT | {"min_steps": 100}, storage=store)
+    return vistaray.train(
+        "dman", social, link_by="owner", set=LIGHT | {"min_steps": 100}, storage=store
+    )
 
 
 @pytest.fixture

@@ -22,7 +22,13 @@ ROOT = Path(__file__).parent.parent
 LIGHT = {"backbone": "mobilenetv3_small_100.lamb_in1k", "image_size": 96}
 # With no text encoder to load, these are the quickest real runs.
 QUICK_VISTANET = LIGHT | {"epochs": 3, "word_size": 16, "hidden_size": 8, "attention_size": 16}
-QUICK_DMAN = LIGHT | {"tag_encoder": None, "epochs": 3, "min_steps": 0, "batch_size": 16, "hidden_size": 16}
+QUICK_DMAN = LIGHT | {
+    "tag_encoder": None,
+    "epochs": 3,
+    "min_steps": 0,
+    "batch_size": 16,
+    "hidden_size": 16,
+}
 VISTARAY = [sys.executable, "-m", "vistaray"]
 
 
@@ -65,7 +71,9 @@ def kill_tree(process):
 
 
 def command(*words, expect=0, **options):
-    done = subprocess.run([*VISTARAY, *map(str, words)], capture_output=True, text=True, timeout=400, **options)
+    done = subprocess.run(
+        [*VISTARAY, *map(str, words)], capture_output=True, text=True, timeout=400, **options
+    )
     assert done.returncode == expect, done.stderr
     assert "Traceback" not in done.stderr
     return done
@@ -107,3 +115,13 @@ def weights_of(uri, store):
 
 def numbers(records, key):
     return np.array([[*record[key].values()] for record in records])
+
+
+def processes_marked(mark):
+    found = []
+    for process in psutil.process_iter(["environ", "status"]):
+        if (process.info["environ"] or {}).get("TEST_MARK") == mark and process.info[
+            "status"
+        ] != "zombie":
+            found.append(process)
+    return found

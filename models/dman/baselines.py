@@ -12,7 +12,9 @@ Sample = tuple[Tensor, Tensor]  # photo summaries and tag flags
 
 def _ridged(x: Tensor, strength: float) -> Tensor:
     covariance = x.T @ x / len(x)
-    return covariance + strength * covariance.diagonal().mean().clamp(min=1e-6) * torch.eye(x.shape[1])
+    return covariance + strength * covariance.diagonal().mean().clamp(min=1e-6) * torch.eye(
+        x.shape[1]
+    )
 
 
 def ridge_weights(x: Tensor, targets: Tensor, strength: float) -> Tensor:

@@ -44,7 +44,9 @@ class EmbeddingClassifier(nn.Module):
             self.train()
             for rows in (torch.randperm(passes * len(x)) % len(x)).split(self.BATCH):
                 optimizer.zero_grad()
-                F.binary_cross_entropy_with_logits(self(x[rows].to(device)), y[rows].to(device)).backward()
+                F.binary_cross_entropy_with_logits(
+                    self(x[rows].to(device)), y[rows].to(device)
+                ).backward()
                 optimizer.step()
                 schedule.step()
             with torch.no_grad():
@@ -61,7 +63,9 @@ class FullClassifier(nn.Module):
     def __init__(self, width: int, shape: Shape, size: int, dropout: float) -> None:
         super().__init__()
         own_tags = shape.meaning_width or len(shape.tags)
-        self.layers = three_layers(width + shape.summary_width + own_tags, len(shape.labels), dropout)
+        self.layers = three_layers(
+            width + shape.summary_width + own_tags, len(shape.labels), dropout
+        )
         self.region = Linear(shape.region_width, size)
         self.attend = Linear(size, 2 * len(shape.labels))
         self.dropout, self.rate = Dropout(dropout), dropout

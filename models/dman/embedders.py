@@ -6,10 +6,9 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional as F
 
 from vistaray.models.dman.config import DmanConfig
-from vistaray.models.kernels.linear import Linear, linear
+from vistaray.models.kernels.linear import Linear
 from vistaray.models.layers import Dropout
 
 

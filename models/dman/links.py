@@ -48,7 +48,9 @@ class Links:
         linked[shared.owners[mates.owners], mates.values] = True
         return linked
 
-    def pair_up(self, photos: np.ndarray, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
+    def pair_up(
+        self, photos: np.ndarray, rng: np.random.Generator
+    ) -> tuple[np.ndarray, np.ndarray]:
         """A shuffle of `photos`, and a linked partner for each (-1 for none).
 
         Most photos are matched into adjacent pairs that are each other's partner, so one forward
@@ -77,7 +79,12 @@ class Triplets:
 
     @classmethod
     def draw(
-        cls, anchors: np.ndarray, partners: np.ndarray, links: Links, k: int, rng: np.random.Generator
+        cls,
+        anchors: np.ndarray,
+        partners: np.ndarray,
+        links: Links,
+        k: int,
+        rng: np.random.Generator,
     ) -> "Triplets":
         """Up to `k` negatives an anchor, from the batch mates that are not linked to it."""
         photos = np.concatenate([anchors, np.setdiff1d(partners[partners >= 0], anchors)])

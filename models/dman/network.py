@@ -12,7 +12,12 @@ from vistaray.models.dman.embedders import Embedder, PaperEmbedder, Seen, Shape
 from vistaray.models.dman.sharp import SharpEmbedder
 from vistaray.models.layers import Standardize
 
-EMBEDDERS = {"sharp": SharpEmbedder, "paper": PaperEmbedder, "plain": PlainEmbedder, "cca": CcaEmbedder}
+EMBEDDERS = {
+    "sharp": SharpEmbedder,
+    "paper": PaperEmbedder,
+    "plain": PlainEmbedder,
+    "cca": CcaEmbedder,
+}
 
 
 class Outcome(NamedTuple):
@@ -82,7 +87,9 @@ class Dman(nn.Module):
     def outcome(self, packed: Tensor) -> Outcome:
         """With tags and labels as probabilities, [B, n]."""
         embedding, tags, labels = self.logits(packed)
-        return Outcome(embedding, mixed(tags, self.tag_mix).sigmoid(), mixed(labels, self.label_mix).sigmoid())
+        return Outcome(
+            embedding, mixed(tags, self.tag_mix).sigmoid(), mixed(labels, self.label_mix).sigmoid()
+        )
 
 
 def mixed(views: Tensor, mix: Tensor) -> Tensor:
@@ -101,7 +108,9 @@ def calibrated(views: Tensor, truth: Tensor, mix: Tensor) -> Tensor:
 
     def loss() -> Tensor:
         optimizer.zero_grad()
-        fit = nn.functional.binary_cross_entropy_with_logits(mixed(views, changed()), truth, reduction="sum")
+        fit = nn.functional.binary_cross_entropy_with_logits(
+            mixed(views, changed()), truth, reduction="sum"
+        )
         total = (fit + 10 * (change[:-1] ** 2).sum() + change[-1] ** 2) / (1 + truth.sum())
         total.backward()
         return total

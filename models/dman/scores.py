@@ -25,7 +25,11 @@ def photo_scores(
 
     # The queries are the labels that are also tags, as in the paper; failing that, common tags.
     places = {tag: place for place, tag in enumerate(shape.tags)}
-    asked = [n for n, name in enumerate(shape.labels) if name.lower() in places and true_labels[:, n].any()]
+    asked = [
+        n
+        for n, name in enumerate(shape.labels)
+        if name.lower() in places and true_labels[:, n].any()
+    ]
     if asked:
         rows, relevant = labelled, true_labels[labelled][:, asked]
         queries = [places[shape.labels[n].lower()] for n in asked]

@@ -57,7 +57,9 @@ class SharpEmbedder(Embedder):
         return h, linear(looked_at, self.local_tags(seen.meanings))  # [B, D, L]
 
     def maps(self, seen: Seen) -> Tensor:
-        return torch.softmax(self._evidence(seen)[1], 1).mT if self.attention else super().maps(seen)
+        return (
+            torch.softmax(self._evidence(seen)[1], 1).mT if self.attention else super().maps(seen)
+        )
 
     def forward(self, seen: Seen) -> tuple[Tensor, Tensor]:
         h, z = self._evidence(seen)

@@ -15,8 +15,8 @@ from vistaray.models.dman.config import DmanConfig
 from vistaray.models.dman.embedders import Shape
 from vistaray.models.dman.links import Links, Triplets
 from vistaray.models.dman.network import Dman, calibrated
-from vistaray.models.dman.sharp import SharpEmbedder
 from vistaray.models.dman.scores import photo_scores
+from vistaray.models.dman.sharp import SharpEmbedder
 from vistaray.models.metrics import Scores, auc
 from vistaray.models.ragged import Ragged
 from vistaray.models.ranks import Ranks
@@ -34,7 +34,9 @@ class SocialPhotos:
     tags: Ragged
     labels: Ragged  # empty for a row without labels
     links: Links  # among training rows
-    held_out: dict[str, np.ndarray]  # for valid and test, [n, 2] linked rows that are not trained on
+    held_out: dict[
+        str, np.ndarray
+    ]  # for valid and test, [n, 2] linked rows that are not trained on
     splits: dict[str, np.ndarray]
     features: dict[str, np.ndarray] = field(default_factory=dict)  # "regions", "whole", "meanings"
 
@@ -58,12 +60,16 @@ class DmanTask(Task):
     config: DmanConfig
     network: Dman
 
-    def __init__(self, config: DmanConfig, data: SocialPhotos, device: torch.device, ranks: Ranks) -> None:
+    def __init__(
+        self, config: DmanConfig, data: SocialPhotos, device: torch.device, ranks: Ranks
+    ) -> None:
         self.config, self.data, self.device, self.ranks = config, data, device, ranks
         self.splits, self.iterates = data.splits, not config.closed_form
         self.photos = data.photos[self.photo_owners()]
         self.regions = Features(data.features["regions"], device, room=0.5)
-        self.whole = Features(data.features["whole"], device, 0.5) if data.shape.whole_width else None
+        self.whole = (
+            Features(data.features["whole"], device, 0.5) if data.shape.whole_width else None
+        )
 
     def _tags(self, rows: np.ndarray) -> np.ndarray:
         return self.data.tags.take(rows).flags(len(self.data.shape.tags))
@@ -84,7 +90,9 @@ class DmanTask(Task):
     def _summaries(self, rows: np.ndarray) -> Tensor:
         if self.whole:
             return self.whole[self.photos[rows]].cpu()
-        return Ranks().infer(lambda part: Dman.summarize(*self._pixels(part)), rows, INFERENCE_BATCH)
+        return Ranks().infer(
+            lambda part: Dman.summarize(*self._pixels(part)), rows, INFERENCE_BATCH
+        )
 
     def build(self) -> Dman:
         self.network = network = Dman(self.config, self.data.shape)
@@ -130,14 +138,24 @@ class DmanTask(Task):
         embedding, tags, labels = self.network.parts(packed)
         tags = tags[:, : self.network.embedder.trained_views]
 
-        loss = config.link_weight * link_loss(embedding, send(triplets.rows, self.device), config.margin)
-        targets = send(self._targets(batch.anchors, rng), self.device)[:, None].expand_as(tags[:count])
+        loss = config.link_weight * link_loss(
+            embedding, send(triplets.rows, self.device), config.margin
+        )
+        targets = send(self._targets(batch.anchors, rng), self.device)[:, None].expand_as(
+            tags[:count]
+        )
         positives = tags.new_full((1,), config.positive_weight)
-        errors = F.binary_cross_entropy_with_logits(tags[:count], targets, pos_weight=positives, reduction="none")
+        errors = F.binary_cross_entropy_with_logits(
+            tags[:count], targets, pos_weight=positives, reduction="none"
+        )
         loss = loss + config.tag_weight * errors.sum(2).mean()
         if labels.shape[2]:
-            truth = send(self._labels(batch.anchors), self.device)[:, None].expand_as(labels[:count])
-            loss = loss + F.binary_cross_entropy_with_logits(labels[:count], truth, truth.amax(2, keepdim=True))
+            truth = send(self._labels(batch.anchors), self.device)[:, None].expand_as(
+                labels[:count]
+            )
+            loss = loss + F.binary_cross_entropy_with_logits(
+                labels[:count], truth, truth.amax(2, keepdim=True)
+            )
         return loss
 
     def _scores(self, network: Dman, split: str, final: bool) -> tuple[Scores, Outputs]:
@@ -148,10 +166,16 @@ class DmanTask(Task):
         if not final and isinstance(network.classifier, EmbeddingClassifier):
             truth = np.zeros_like(truth)  # that classifier is not trained yet
         distances = network.embedder.distances(embedding, tags).numpy() if final else None
-        scores = photo_scores(self.data.shape, self._tags(rows), truth, tags.numpy(), labels.numpy(), distances)
-        if len(pairs := self.data.held_out[split]) > 1 and (final or self.config.metric == "link_auc"):
+        scores = photo_scores(
+            self.data.shape, self._tags(rows), truth, tags.numpy(), labels.numpy(), distances
+        )
+        if len(pairs := self.data.held_out[split]) > 1 and (
+            final or self.config.metric == "link_auc"
+        ):
             scores["link_auc"] = self._link_auc(network, pairs)
-        return scores, {"labels": labels.numpy()} if self.data.shape.labels else {"tags": tags[:, :20].numpy()}
+        return scores, {"labels": labels.numpy()} if self.data.shape.labels else {
+            "tags": tags[:, :20].numpy()
+        }
 
     def _link_auc(self, network: Dman, pairs: np.ndarray) -> float:
         """Held-out links against the same photos paired at random."""
@@ -181,8 +205,12 @@ class DmanTask(Task):
         if self.config.calibrate:
             with torch.no_grad():
                 _, tags, labels = network.logits(packed)
-            network.tag_mix.copy_(calibrated(tags, torch.tensor(self._tags(valid)), network.tag_mix))
-            network.label_mix.copy_(calibrated(labels[labelled], truth[labelled], network.label_mix))
+            network.tag_mix.copy_(
+                calibrated(tags, torch.tensor(self._tags(valid)), network.tag_mix)
+            )
+            network.label_mix.copy_(
+                calibrated(labels[labelled], truth[labelled], network.label_mix)
+            )
 
 
 def _spaced(rows: np.ndarray, most: int) -> np.ndarray:

@@ -10,7 +10,8 @@ import torch
 from torch import nn
 
 from vistaray.models.devices import CPU, half_type, keep_freed_memory, send
-from vistaray.models.kernels.linear import freeze_linears
+from vistaray.models.kernels.linear import AVAILABLE, FrozenLinear
+from vistaray.models.kernels.winograd import WinogradConv
 
 
 @dataclass(frozen=True)
@@ -35,6 +36,16 @@ class Frozen:
         module.load_state_dict(tensors, assign=True)
         module.eval().requires_grad_(False).to(device)
         dtype = half_type(device) if device.type == "cuda" or self.spec["half"] else torch.float32
-        if device.type == "cpu":
-            freeze_linears(module.to(dtype))
+        if device.type == "cpu" and AVAILABLE:
+            _use_kernels(module.to(dtype))
         return dtype
+
+
+def _use_kernels(module: nn.Module) -> None:
+    for name, child in module.named_children():
+        if type(child) is nn.Linear:
+            setattr(module, name, FrozenLinear(child))
+        elif isinstance(child, nn.Conv2d) and WinogradConv.suits(child):
+            setattr(module, name, WinogradConv(child))
+        else:
+            _use_kernels(child)

@@ -45,12 +45,16 @@ def _features(model: Any, pixels: Tensor, outputs: Sequence[str]) -> dict[str, T
     return {name: found[name] for name in outputs}
 
 
-def download_backbone(name: str, size: int | None, half: bool = False, pretrained: bool = True) -> Frozen:
+def download_backbone(
+    name: str, size: int | None, half: bool = False, pretrained: bool = True
+) -> Frozen:
     import timm
 
     name = name.removeprefix("timm/")
     if ":" not in name and not timm.is_model(name):
-        raise InputError(f"backbone {name!r} is not a timm model. {suggest(name, timm.list_models())}")
+        raise InputError(
+            f"backbone {name!r} is not a timm model. {suggest(name, timm.list_models())}"
+        )
     size = size or (DINOV2_SIZE if "dinov2" in name else None)
     try:
         model = _create(name, size, pretrained).eval()
@@ -63,7 +67,9 @@ def download_backbone(name: str, size: int | None, half: bool = False, pretraine
         raise InputError(f"backbone {name!r} cannot be loaded: {reason}") from None
     shapes = {output: list(value.shape[1:]) for output, value in probe.items()}
     identity = {key: settings[key] for key in ("architecture", "mean", "std")}
-    return Frozen.of(model, {"name": name, "shapes": shapes}, identity | {"size": size, "half": half})
+    return Frozen.of(
+        model, {"name": name, "shapes": shapes}, identity | {"size": size, "half": half}
+    )
 
 
 def no_backbone(output: str, shape: Sequence[int]) -> Frozen:
@@ -82,7 +88,9 @@ class PhotoEncoder:
         self.model = _create(spec["architecture"], spec["size"], pretrained=False)
         self.dtype = frozen.load_into(self.model, device)
         self.model.to(memory_format=torch.channels_last)
-        mean, std = (torch.tensor(spec[key], device=device).view(3, 1, 1) for key in ("mean", "std"))
+        mean, std = (
+            torch.tensor(spec[key], device=device).view(3, 1, 1) for key in ("mean", "std")
+        )
         self.scale, self.shift = 1 / (255 * std), -mean / std
 
     def __call__(self, inputs: Sequence[np.ndarray]) -> dict[str, np.ndarray]:
@@ -93,7 +101,9 @@ class PhotoEncoder:
         (output,) = self.outputs
         features = list(inputs)
         if raw:
-            for number, found in zip(raw, self._encode([inputs[n] for n in raw])[output], strict=True):
+            for number, found in zip(
+                raw, self._encode([inputs[n] for n in raw])[output], strict=True
+            ):
                 features[number] = found
         return {output: np.stack(features)}
 
@@ -103,7 +113,9 @@ class PhotoEncoder:
         for start in range(0, len(pixels), self.batch):
             x = send(np.stack(pixels[start : start + self.batch]), self.device).permute(0, 3, 1, 2)
             with torch.autocast(self.device.type, self.dtype, enabled=self.device.type == "cuda"):
-                found = _features(self.model, (x * self.scale + self.shift).to(self.dtype), self.outputs)
+                found = _features(
+                    self.model, (x * self.scale + self.shift).to(self.dtype), self.outputs
+                )
             # Results stay on a GPU until the end, so the next batch is stacked while it works.
             parts.append({name: value.half() for name, value in found.items()})
         return {name: torch.cat([p[name] for p in parts]).cpu().numpy() for name in self.outputs}

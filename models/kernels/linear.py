@@ -1,5 +1,6 @@
 """`nn.Linear` on oneDNN. Torch's default, MKL, runs float32 at half that rate on AMD processors."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -49,22 +50,17 @@ class Linear(nn.Linear):
         return linear(input, self.weight, self.bias)
 
 
-class FrozenLinear(nn.Module):
-    """For inference: the weight is laid out for the kernel once, not on every call."""
+def frozen_product(weight: Tensor, bias: Tensor | None) -> Callable[[Tensor], Tensor]:
+    """`F.linear` for inference, with the weight laid out for the kernel once, not on every call."""
+    packed = torch.ops.mkldnn._reorder_linear_weight(weight.detach(), 1024)
+    return lambda x: _product(x, packed, bias)
 
+
+class FrozenLinear(nn.Module):
     def __init__(self, layer: nn.Linear) -> None:
         super().__init__()
-        self.packed = torch.ops.mkldnn._reorder_linear_weight(layer.weight.detach(), 1024)
-        self.bias = layer.bias
+        self.product = frozen_product(layer.weight, layer.bias)
+        self.weight, self.bias = layer.weight, layer.bias  # some models read these directly
 
     def forward(self, x: Tensor) -> Tensor:
-        return _product(x, self.packed, self.bias)
-
-
-def freeze_linears(module: nn.Module) -> None:
-    """Swap the plain linear layers of a model on the CPU, in place."""
-    for name, child in module.named_children():
-        if AVAILABLE and type(child) is nn.Linear:
-            setattr(module, name, FrozenLinear(child))
-        else:
-            freeze_linears(child)
+        return self.product(x)

@@ -76,7 +76,9 @@ class Batcher:
             term_rows=send(term_rows, device),
             sentence_features=torch.cat(texts, 1) if texts else None,
             photo_features=(
-                self.photo_table[photos.values] if self.photo_table else torch.empty(0, device=device)
+                self.photo_table[photos.values]
+                if self.photo_table
+                else torch.empty(0, device=device)
             ),
             slots=send(slots, device),
             review_of_photo=send(photos.owners, device),

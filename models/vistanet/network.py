@@ -65,7 +65,9 @@ class Head(nn.Module):
         owners = batch.review_of_photo
         if self.path == "max":
             empty = m.new_zeros(batch.size, m.shape[1])
-            return empty.scatter_reduce(0, owners[:, None].expand_as(m), m, "amax", include_self=False)
+            return empty.scatter_reduce(
+                0, owners[:, None].expand_as(m), m, "amax", include_self=False
+            )
         counts = (batch.slots > 0).sum(1, keepdim=True).clamp(min=1)
         if self.path == "average":
             return segment_sum(m, owners, batch.size) / counts
@@ -82,7 +84,9 @@ class VistaNet(nn.Module):
         self.config = config
         self.reader = READERS[config.reader](config, shape)
         self.standardize = Standardize(shape.photo_width)
-        self.heads = nn.ModuleList(Head(config, shape, self.reader.width) for _ in range(self.reader.heads))
+        self.heads = nn.ModuleList(
+            Head(config, shape, self.reader.width) for _ in range(self.reader.heads)
+        )
         self.register_buffer("mean_photo", torch.zeros(shape.photo_width))
         self.register_buffer("trust", torch.full((len(self.heads),), 1 / len(self.heads)))
 

@@ -7,9 +7,9 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from vistaray.models.devices import send
-from vistaray.models.kernels.linear import Linear
 from vistaray.models.encoders.text import build_transformer, mean_states
 from vistaray.models.kernels.gru import BiGRU
+from vistaray.models.kernels.linear import Linear
 from vistaray.models.layers import Dropout, Standardize, segment_sum
 from vistaray.models.vistanet.attention import Pool
 from vistaray.models.vistanet.config import VistaNetConfig

@@ -61,7 +61,9 @@ class VistaNetTask(Task):
         self.batcher = Batcher(inputs, device, room=0.25)
         counts = np.bincount(data.labels[self.splits["train"]], minlength=len(data.shape.classes))
         weights = np.maximum(counts, 1) ** -config.balance
-        self.class_weights = send((weights / np.average(weights, weights=counts)).astype("f"), device)
+        self.class_weights = send(
+            (weights / np.average(weights, weights=counts)).astype("f"), device
+        )
 
     def build(self) -> VistaNet:
         network, inputs = VistaNet(self.config, self.data.shape), self.data.inputs

@@ -9,7 +9,9 @@ from itertools import pairwise
 # Scripts written without spaces give one word per character: Thai, Lao, Tibetan, Myanmar, Khmer,
 # kana and Han. Combining marks, such as Devanagari's vowels, stay inside their words.
 _UNSPACED = "\u0e00-\u0fff\u1000-\u109f\u1780-\u17ff\u3040-\u30ff\u3400-\u9fff\U00020000-\U0003ffff"
-_MARKS = "".join(chr(code) for code in range(0x300, 0xE00) if unicodedata.category(chr(code))[0] == "M")
+_MARKS = "".join(
+    chr(code) for code in range(0x300, 0xE00) if unicodedata.category(chr(code))[0] == "M"
+)
 _LETTER = f"(?:[^\\W{_UNSPACED}]|[{_MARKS}])"
 # Clitics are cut off as GloVe's corpus has them: do n't, it 's.
 WORD = re.compile(rf"(?i)n['’]t\b|['’](?:s|m|d|re|ve|ll)\b|(?:(?!n['’]t\b){_LETTER})+|\S")

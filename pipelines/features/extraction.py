@@ -51,7 +51,12 @@ def _read(decode: Decoder, held: Any, allow_private: bool, chunk: pa.Table) -> p
 
     loaded = photos.each(load, chunk["address"].to_pylist(), torch.get_num_threads())
     rows = [{"error": str(row)} if isinstance(row, UnreadableError) else row for row in loaded]
-    for name, kind in ("key", "string"), ("error", "string"), ("pixels", "binary"), ("feature", "binary"):
+    for name, kind in (
+        ("key", "string"),
+        ("error", "string"),
+        ("pixels", "binary"),
+        ("feature", "binary"),
+    ):
         chunk = chunk.append_column(name, pa.array([row.get(name) for row in rows], kind))
     return chunk
 
@@ -77,7 +82,9 @@ def _photo_step(backbone: Frozen, outputs: Sequence[str], store: str, device: to
 
 def _chunks(size: int, **columns: Sequence[str]) -> list[pa.Table]:
     starts = range(0, len(next(iter(columns.values()))), size)
-    return [pa.table({name: cells[at : at + size] for name, cells in columns.items()}) for at in starts]
+    return [
+        pa.table({name: cells[at : at + size] for name, cells in columns.items()}) for at in starts
+    ]
 
 
 def encode_photos(
@@ -108,7 +115,9 @@ def encode_photos(
             import ray
 
             shared, size = ray.put(held), GPU_PHOTO_CHUNK if cluster.capacity.gpus else size
-        feed = partial(_read, Decoder.of(backbone.spec, outputs), shared, reading.allow_private_urls)
+        feed = partial(
+            _read, Decoder.of(backbone.spec, outputs), shared, reading.allow_private_urls
+        )
         chunks = _chunks(size, address=todo, stamp=[stamps[address] for address in todo])
         with Bar("Encoding photos", len(todo), "photos") as bar:
             for done in run(chunks, partial(_photo_step, backbone, outputs, store), feed):
@@ -122,7 +131,9 @@ def encode_photos(
     return Encoded(keys, counts)
 
 
-def _runner(cluster: Cluster, few: bool) -> Callable[[list[pa.Table], Factory, Step | None], Iterable[pa.Table]]:
+def _runner(
+    cluster: Cluster, few: bool
+) -> Callable[[list[pa.Table], Factory, Step | None], Iterable[pa.Table]]:
     if few:
         return run_here
     cluster.start()
@@ -160,4 +171,6 @@ def encode_sentences(
             for done in run(chunks, partial(_sentence_step, needed), None):
                 bar.advance(len(done))
     widths = [frozen.spec["width"] for frozen in encoders]
-    return [Selection(column, keys, (width,)) for column, width in zip(columns, widths, strict=True)]
+    return [
+        Selection(column, keys, (width,)) for column, width in zip(columns, widths, strict=True)
+    ]

@@ -26,7 +26,9 @@ class _Actor:
         return self.step(chunk)
 
 
-def run_here(chunks: Sequence[pa.Table], factory: Factory, feed: Step | None = None) -> Iterator[pa.Table]:
+def run_here(
+    chunks: Sequence[pa.Table], factory: Factory, feed: Step | None = None
+) -> Iterator[pa.Table]:
     step = factory(best_device())
     return (step(feed(chunk) if feed else chunk) for chunk in chunks)
 

@@ -58,9 +58,14 @@ class Column:
         if not len(keys):
             return
         flat = pa.FixedSizeListArray.from_arrays(pa.array(values.reshape(-1)), values[0].size)
-        table = pa.table({"key": keys, "value": flat}, metadata={"shape": json.dumps(values.shape[1:])})
+        table = pa.table(
+            {"key": keys, "value": flat}, metadata={"shape": json.dumps(values.shape[1:])}
+        )
         name = f"{self.folder}/{uuid.uuid4().hex}"
-        with storage.publishing(f"{name}.arrow") as draft, pa.ipc.new_file(draft, table.schema) as file:
+        with (
+            storage.publishing(f"{name}.arrow") as draft,
+            pa.ipc.new_file(draft, table.schema) as file,
+        ):
             file.write_table(table)
         storage.write_bytes(f"{name}.keys", keys.tobytes())
 
@@ -133,5 +138,9 @@ class Selection:
             file.truncate(size)
             if hasattr(os, "posix_fallocate"):  # a mapped write to a full disk kills the process
                 os.posix_fallocate(file.fileno(), 0, size)
-        if not self.column.read_into(np.memmap(path, np.float16, "r+", shape=shape), self.keys).all():
-            raise VistarayError(f"Features have gone from {self.column.folder}. Run the command again.")
+        if not self.column.read_into(
+            np.memmap(path, np.float16, "r+", shape=shape), self.keys
+        ).all():
+            raise VistarayError(
+                f"Features have gone from {self.column.folder}. Run the command again."
+            )

@@ -20,7 +20,9 @@ def choose_backbone(
     config: Config, addresses: Sequence[str], output: str, reading: Reading
 ) -> Frozen:
     """The named backbone, or none if every photo is a ready-made feature."""
-    if config.backbone != NO_BACKBONE and not all(address.lower().endswith(".npy") for address in addresses):
+    if config.backbone != NO_BACKBONE and not all(
+        address.lower().endswith(".npy") for address in addresses
+    ):
         return download_backbone(config.backbone, config.image_size, config.half_precision)
     read = photos.each(
         lambda address: photos.ready_made(photos.fetch(address, reading.allow_private_urls)).shape,
@@ -44,7 +46,9 @@ def extract_table(
     with watch.stage("read"):
         role = "photo" if "photo" in reading.columns else "photos"
         addresses, tagged, worded = [], False, False
-        for row in stream_rows(table, Columns((role,), ("tags", "text"), reading.columns), reading.encoding):
+        for row in stream_rows(
+            table, Columns((role,), ("tags", "text"), reading.columns), reading.encoding
+        ):
             addresses += row.photos
             tagged, worded = tagged or bool(row.tags), worded or bool(row.text)
     if not addresses:

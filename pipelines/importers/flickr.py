@@ -22,7 +22,9 @@ def _nus_tags(source: Source, count: int) -> list[list[str]]:
     tags, found = lines(names), []
     for number, line in enumerate(_aligned(flags, count), 1):
         if len(values := line.split()) != len(tags):
-            raise InputError(f"{flags}, line {number} has {len(values)} flags for {len(tags)} tags.")
+            raise InputError(
+                f"{flags}, line {number} has {len(values)} flags for {len(tags)} tags."
+            )
         found.append([tag for tag, value in zip(tags, values, strict=True) if value == "1"])
     return found
 
@@ -39,8 +41,17 @@ def nus_wide(source: Source) -> Iterator[dict[str, Any]]:
     tested = set(lines(test_list)) if test_list else set()
     for number, line in enumerate(listed):
         name = "/".join(line.replace("\\", "/").split("/")[-2:])
-        photo = source.find(name) or source.find(name.rpartition("/")[2]) or source.photo(name, "Flickr")
-        row = {"id": name.removesuffix(".jpg"), "photo": photo, "tags": tags[number], "labels": labels[number]}
+        photo = (
+            source.find(name)
+            or source.find(name.rpartition("/")[2])
+            or source.photo(name, "Flickr")
+        )
+        row = {
+            "id": name.removesuffix(".jpg"),
+            "photo": photo,
+            "tags": tags[number],
+            "labels": labels[number],
+        }
         yield row | ({"split": "test" if line in tested else "train"} if tested else {})
 
 

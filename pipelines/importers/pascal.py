@@ -25,8 +25,12 @@ def _annotation(path: str | None) -> tuple[str | None, list[str]]:
     except ElementTree.ParseError as error:
         raise InputError(f"{path} is not XML: {error}") from None
     owner = root.findtext("owner/flickrid", "").strip()
-    clear = (item for item in root.findall("object") if item.findtext("difficult", "0").strip() != "1")
-    return owner if owner not in ("", "?") else None, [item.findtext("name", "").strip() for item in clear]
+    clear = (
+        item for item in root.findall("object") if item.findtext("difficult", "0").strip() != "1"
+    )
+    return owner if owner not in ("", "?") else None, [
+        item.findtext("name", "").strip() for item in clear
+    ]
 
 
 def pascal_voc(source: Source, tags_table: Any, reading: Reading) -> Iterator[dict[str, Any]]:
@@ -36,7 +40,9 @@ def pascal_voc(source: Source, tags_table: Any, reading: Reading) -> Iterator[di
         for name, path in source.matching(rf"Main/((?:[^/]+_)?){suffix}\.txt").items():
             for photo, *flag in map(str.split, lines(path)):
                 splits[photo] = split
-                labels[photo] |= {name[:-1]} if flag == ["1"] else set()  # 0 is difficult, -1 absent
+                labels[photo] |= (
+                    {name[:-1]} if flag == ["1"] else set()
+                )  # 0 is difficult, -1 absent
     if not splits:
         source.require("ImageSets/Main/trainval.txt")
 
@@ -44,10 +50,14 @@ def pascal_voc(source: Source, tags_table: Any, reading: Reading) -> Iterator[di
     if tags_table is None:
         note("PASCAL VOC has no tags, and training needs them. Import again with --tags TABLE.")
     else:  # a spreadsheet drops the ids' leading zeros
-        for row in read_rows(tags_table, Columns(("id", "tags"), (), reading.columns), reading.encoding):
+        for row in read_rows(
+            tags_table, Columns(("id", "tags"), (), reading.columns), reading.encoding
+        ):
             tags[row.id.removesuffix(".jpg").lstrip("0")] += row.tags
         if not any(photo.lstrip("0") in tags for photo in splits):
-            raise InputError(f"No id in {table_name(tags_table)} is one of PASCAL's, such as {min(splits)}.")
+            raise InputError(
+                f"No id in {table_name(tags_table)} is one of PASCAL's, such as {min(splits)}."
+            )
     for photo in sorted(splits):
         owner, objects = _annotation(source.find(f"{photo}.xml"))
         yield {

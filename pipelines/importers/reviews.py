@@ -34,14 +34,20 @@ def yelp(source: Source) -> Iterator[dict[str, Any]]:
                 names = [photo["_id"] for photo in review.get("Photos") or () if folder]
                 yield {
                     "id": review["_id"],
-                    "text": "\n".join(part.strip() for part in review["Text"].split("|||") if part.strip()),
-                    "photos": [source.photo(f"{name}.{suffix}", f"{folder}/{name[:2]}") for name in names],
+                    "text": "\n".join(
+                        part.strip() for part in review["Text"].split("|||") if part.strip()
+                    ),
+                    "photos": [
+                        source.photo(f"{name}.{suffix}", f"{folder}/{name[:2]}") for name in names
+                    ],
                     "label": review["Rating"],
                     "group": review.get("City"),
                     "split": split,
                 }
             except (KeyError, TypeError, AttributeError):
-                raise InputError(f"{where} is not a review with _id, Text, Rating and Photos.") from None
+                raise InputError(
+                    f"{where} is not a review with _id, Text, Rating and Photos."
+                ) from None
 
 
 def _agreed(votes: Sequence[str]) -> str | None:
@@ -67,6 +73,11 @@ def mvsa(source: Source) -> Iterator[dict[str, Any]]:
         except UnicodeDecodeError:  # a quarter of the set's files were saved in this encoding
             text = tweet.decode("gb18030", "replace")
         (label,) = verdicts - {"neutral"} or {"neutral"}
-        yield {"id": name, "text": text.strip(), "photos": [source.photo(f"{name}.jpg", "data")], "label": label}
+        yield {
+            "id": name,
+            "text": text.strip(),
+            "photos": [source.photo(f"{name}.jpg", "data")],
+            "label": label,
+        }
     if dropped:
         note(f"Left out {dropped:,} tweet(s) whose labels conflict.")

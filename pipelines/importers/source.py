@@ -12,7 +12,9 @@ from vistaray.pipelines.console import note
 class Source:
     def __init__(self, folder: str | os.PathLike[str], dataset: str) -> None:
         self.folder, self.dataset = storage.absolute(folder), dataset
-        self.paths = [entry.path for entry in storage.listing(self.folder) if "/__MACOSX/" not in entry.path]
+        self.paths = [
+            entry.path for entry in storage.listing(self.folder) if "/__MACOSX/" not in entry.path
+        ]
         if not self.paths:
             raise InputError(f"{os.fspath(folder)} is not a folder with files in it.")
         self.by_name: dict[str, list[str]] = defaultdict(list)
@@ -23,7 +25,9 @@ class Source:
     def find(self, ending: str) -> str | None:
         """The shallowest file whose path ends so, in any case."""
         candidates = self.by_name.get(ending.rpartition("/")[2].lower(), [])
-        return next((path for path in candidates if path.lower().endswith(f"/{ending.lower()}")), None)
+        return next(
+            (path for path in candidates if path.lower().endswith(f"/{ending.lower()}")), None
+        )
 
     def require(self, ending: str) -> str:
         if path := self.find(ending):
@@ -44,7 +48,9 @@ class Source:
 
     def report(self) -> None:
         if self.absent:
-            note(f"{len(self.absent):,} photo(s) are listed but not there, such as {self.absent[0]}.")
+            note(
+                f"{len(self.absent):,} photo(s) are listed but not there, such as {self.absent[0]}."
+            )
 
 
 def lines(path: str) -> list[str]:

@@ -32,7 +32,9 @@ def _step(bundle: Bundle, allow_private: bool, device: torch.device) -> Step:
     return lambda table: pa.concat_tables(_boxed(predictor.answer(rows)) for rows in _opened(table))
 
 
-def answers_on_ray(predictor: Predictor, chunks: Iterable[list[Row]]) -> Generator[Answers, None, None]:
+def answers_on_ray(
+    predictor: Predictor, chunks: Iterable[list[Row]]
+) -> Generator[Answers, None, None]:
     factory = partial(_step, predictor.bundle, predictor.allow_private)
     with Cluster() as cluster:
         for window in batched(map(_boxed, chunks), WINDOW_ROWS // predictor.chunk):

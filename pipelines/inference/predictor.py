@@ -33,13 +33,17 @@ class Answers:
 
     @classmethod
     def joined(cls, parts: Sequence["Answers"]) -> "Answers":
-        arrays = {name: np.concatenate([part.arrays[name] for part in parts]) for name in parts[0].arrays}
+        arrays = {
+            name: np.concatenate([part.arrays[name] for part in parts]) for name in parts[0].arrays
+        }
         problems = {photo: why for part in parts for photo, why in part.problems.items()}
         return cls([row for part in parts for row in part.rows], arrays, problems)
 
     def only(self, mask: np.ndarray) -> "Answers":
         rows = [row for row, kept in zip(self.rows, mask, strict=True) if kept]
-        return Answers(rows, {name: array[mask] for name, array in self.arrays.items()}, self.problems)
+        return Answers(
+            rows, {name: array[mask] for name, array in self.arrays.items()}, self.problems
+        )
 
     def failures(self, rows: Sequence[Row]) -> list[tuple[Any, str]]:
         return [(p, self.problems[p]) for row in rows for p in row.photos if p in self.problems]
@@ -60,7 +64,9 @@ class Photos:
 class Predictor(ABC):
     chunk: int  # rows to give `answer` at a time
 
-    def __init__(self, bundle: Bundle, device: torch.device, allow_private: bool, outputs: Sequence[str]) -> None:
+    def __init__(
+        self, bundle: Bundle, device: torch.device, allow_private: bool, outputs: Sequence[str]
+    ) -> None:
         self.bundle, self.device, self.allow_private = bundle, device, allow_private
         self.config, self.shape, self.outputs = bundle.config, bundle.shape, outputs
 
@@ -100,7 +106,9 @@ class Predictor(ABC):
         parts = []
         for start in range(0, len(sources), PHOTOS_AT_ONCE):
             some, inputs = sources[start : start + PHOTOS_AT_ONCE], []
-            for source, loaded in zip(some, photos.each(load, some, torch.get_num_threads()), strict=True):
+            for source, loaded in zip(
+                some, photos.each(load, some, torch.get_num_threads()), strict=True
+            ):
                 if isinstance(loaded, UnreadableError):
                     found.problems[source] = str(loaded)
                 else:
@@ -109,7 +117,9 @@ class Predictor(ABC):
             if inputs:
                 parts.append(self.photo_encoder(inputs))
         if parts:
-            found.features = {name: np.concatenate([p[name] for p in parts]) for name in self.outputs}
+            found.features = {
+                name: np.concatenate([p[name] for p in parts]) for name in self.outputs
+            }
         return found
 
     @abstractmethod

@@ -44,7 +44,9 @@ class ReviewPredictor(Predictor):
     def __init__(self, bundle: Bundle, device: torch.device, allow_private: bool) -> None:
         super().__init__(bundle, device, allow_private, [WHOLE])
         self.numbers = {term: number for number, term in enumerate(bundle.vocabulary)}
-        self.tokens = Tokens(bundle.text_encoders[0].spec) if self.config.reader == "tuned" else None
+        self.tokens = (
+            Tokens(bundle.text_encoders[0].spec) if self.config.reader == "tuned" else None
+        )
 
     @cached_property
     def network(self) -> VistaNet:
@@ -56,17 +58,28 @@ class ReviewPredictor(Predictor):
         return [TextEncoder(encoder, self.device) for encoder in frozen]
 
     def _batch(self, rows: Sequence[Row]) -> tuple[Batch, Sentences, Photos]:
-        photos, sentences = self._encode(rows), Sentences.of([row.text for row in rows], self.config)
-        features = {f"text{n}": encode(sentences.distinct) for n, encode in enumerate(self.text_encoders)}
+        photos, sentences = (
+            self._encode(rows),
+            Sentences.of([row.text for row in rows], self.config),
+        )
+        features = {
+            f"text{n}": encode(sentences.distinct) for n, encode in enumerate(self.text_encoders)
+        }
         if photos.features:
             features["photos"] = photos.features[WHOLE]
-        lists = Ragged.of([photos.places[p] for p in self.photos_of(r) if p in photos.places] for r in rows)
-        reviews = Reviews(sentences.of_review, sentences.terms(self.numbers, self.tokens), lists, features)
+        lists = Ragged.of(
+            [photos.places[p] for p in self.photos_of(r) if p in photos.places] for r in rows
+        )
+        reviews = Reviews(
+            sentences.of_review, sentences.terms(self.numbers, self.tokens), lists, features
+        )
         return Batcher(reviews, self.device)(np.arange(len(rows))), sentences, photos
 
     def _answers(self, rows: Sequence[Row], logits: torch.Tensor, photos: Photos) -> Answers:
         arrays = {"probabilities": self.network.probabilities(logits).cpu().numpy()}
-        return Answers(rows, arrays | {"identity": splits.identities(rows, photos.keys)}, photos.problems)
+        return Answers(
+            rows, arrays | {"identity": splits.identities(rows, photos.keys)}, photos.problems
+        )
 
     @torch.no_grad()
     def answer(self, rows: Sequence[Row]) -> Answers:
@@ -79,7 +92,10 @@ class ReviewPredictor(Predictor):
         batch, sentences, photos = self._batch(rows)
         verdicts, alpha = self.network.read(batch)
         trust = (self.network.trust / self.network.trust.sum()).tolist()
-        joint = sum(w * v.beta * v.gamma[batch.review_of_sentence] for w, v in zip(trust, verdicts, strict=True))
+        joint = sum(
+            w * v.beta * v.gamma[batch.review_of_sentence]
+            for w, v in zip(trust, verdicts, strict=True)
+        )
         plain = sum(w * v.beta for w, v in zip(trust, verdicts, strict=True))
         weights = torch.as_tensor(joint + 1e-9 * plain).double().cpu().numpy()  # [S, J]
         word_weights = None
@@ -92,7 +108,9 @@ class ReviewPredictor(Predictor):
             shown = [photo for photo in self.photos_of(row) if photo in photos.places]
             mine = weights[span, : len(shown) + 1].T
             words = [word_weights[at] for at in span] if word_weights else None
-            attention.append(Attention(texts, shown, mine.sum(1), mine / mine.sum(1, keepdims=True), words))
+            attention.append(
+                Attention(texts, shown, mine.sum(1), mine / mine.sum(1, keepdims=True), words)
+            )
         return self._answers(rows, torch.stack([v.logits for v in verdicts], 1), photos), attention
 
     def records(self, answers: Answers) -> list[dict[str, Any]]:
@@ -109,7 +127,9 @@ class ReviewPredictor(Predictor):
 
     def schema(self) -> pa.Schema:
         probabilities = pa.struct(dict.fromkeys(self.shape.classes, pa.float64()))
-        return pa.schema({"id": "string", "label": "string", "probabilities": probabilities, "note": "string"})
+        return pa.schema(
+            {"id": "string", "label": "string", "probabilities": probabilities, "note": "string"}
+        )
 
     def scores(self, answers: Answers) -> tuple[Scores, int]:
         labels = targets.class_numbers(answers.rows, self.shape.classes)

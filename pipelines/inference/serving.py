@@ -32,7 +32,11 @@ def signature(model: str) -> ModelSignature:
     inputs = [ColSpec(text, needed), ColSpec(AnyType(), listed, False), ColSpec(text, "id", False)]
     outputs = [ColSpec(text, "label"), ColSpec(scores, "probabilities")]
     if model == "dman":
-        outputs = [ColSpec(Array(DataType.double), "embedding"), ColSpec(scores, "tags"), ColSpec(scores, "labels")]
+        outputs = [
+            ColSpec(Array(DataType.double), "embedding"),
+            ColSpec(scores, "tags"),
+            ColSpec(scores, "labels"),
+        ]
     return ModelSignature(Schema([*inputs]), Schema([ColSpec(text, "id"), *outputs]))
 
 
@@ -43,12 +47,16 @@ def _decoded(cell: Any) -> tuple[bytes, ...]:
     given = (item if isinstance(item, bytes) else cells.string(item) for item in items)
     try:
         return tuple(
-            item if isinstance(item, bytes) else base64.b64decode("".join(item.rpartition(";base64,")[2].split()), validate=True)
+            item
+            if isinstance(item, bytes)
+            else base64.b64decode("".join(item.rpartition(";base64,")[2].split()), validate=True)
             for item in given
             if item
         )
     except (binascii.Error, ValueError):
-        raise ValueError("is not base64. Send the file's bytes; paths and URLs are not opened") from None
+        raise ValueError(
+            "is not base64. Send the file's bytes; paths and URLs are not opened"
+        ) from None
 
 
 class Served:
@@ -64,7 +72,9 @@ class Served:
             raise InputError(f"The request has {len(frame):,} rows; the limit is {MAX_ROWS:,}.")
         rows = list(stream_rows(frame, self.columns, photos=_decoded))
         if sum(len(photo) for row in rows for photo in row.photos) > MAX_PHOTO_BYTES:
-            raise InputError(f"{self.photo_field}: the limit is {MAX_PHOTO_BYTES // 10**6} MB a request.")
+            raise InputError(
+                f"{self.photo_field}: the limit is {MAX_PHOTO_BYTES // 10**6} MB a request."
+            )
         for row in rows:
             if self.needed == "photo" and not row.photos:
                 raise InputError(f"{row.where}: photo is empty.")
@@ -79,7 +89,9 @@ class Served:
 
     def predict(self, frame: pd.DataFrame, params: Any = None) -> pd.DataFrame:
         try:
-            parts = [self._answer(rows) for rows in batched(self._rows(frame), self.predictor.chunk)]
+            parts = [
+                self._answer(rows) for rows in batched(self._rows(frame), self.predictor.chunk)
+            ]
         except InputError as error:
             raise MlflowException.invalid_parameter_value(str(error)) from None
         records = [record for answers in parts for record in self.predictor.records(answers)]
@@ -101,7 +113,9 @@ def _accept_every_shape(server: Any, ours: Schema) -> None:
         try:
             frame = pd.DataFrame(given, dtype=object)
         except ValueError:
-            raise MlflowException.invalid_parameter_value(f"Each of {[*given]} needs one value a row.") from None
+            raise MlflowException.invalid_parameter_value(
+                f"Each of {[*given]} needs one value a row."
+            ) from None
         return frame.assign(id=frame["id"].map(cells.string)) if "id" in frame else frame
 
     server.parse_tf_serving_input = as_frame

@@ -26,7 +26,9 @@ class PhotoPredictor(Predictor):
     chunk = 32
 
     def __init__(self, bundle: Bundle, device: torch.device, allow_private: bool) -> None:
-        super().__init__(bundle, device, allow_private, [REGIONS, WHOLE][: 1 + bool(bundle.shape.whole_width)])
+        super().__init__(
+            bundle, device, allow_private, [REGIONS, WHOLE][: 1 + bool(bundle.shape.whole_width)]
+        )
 
     @cached_property
     def network(self) -> Dman:
@@ -36,17 +38,28 @@ class PhotoPredictor(Predictor):
     def answer(self, rows: Sequence[Row], maps: bool = False) -> Answers:
         """A row with no readable photo has "seen" false, and zeros. `maps` adds [L, D] for each."""
         photos, network, shape = self._encode(rows), self.network, self.shape
-        places = np.array([photos.places.get(row.photos[0], -1) if row.photos else -1 for row in rows])
+        places = np.array(
+            [photos.places.get(row.photos[0], -1) if row.photos else -1 for row in rows]
+        )
         seen = places >= 0
-        widths = {"embedding": network.embedder.width, "tags": len(shape.tags), "labels": len(shape.labels)}
+        widths = {
+            "embedding": network.embedder.width,
+            "tags": len(shape.tags),
+            "labels": len(shape.labels),
+        }
         arrays = {name: np.zeros((len(rows), width), np.float32) for name, width in widths.items()}
         if maps and self.bundle.backbone:
             regions = self.bundle.backbone.spec["shapes"][REGIONS][0]
             arrays["maps"] = np.zeros((len(rows), len(shape.tags), regions), np.float32)
         if seen.any():
-            given = {name: send(array[places[seen]], self.device).float() for name, array in photos.features.items()}
+            given = {
+                name: send(array[places[seen]], self.device).float()
+                for name, array in photos.features.items()
+            }
             own = targets.tag_numbers(rows, shape.tags).flags(len(shape.tags))[seen]
-            outcome = network.outcome(network(given[REGIONS], given.get(WHOLE), send(own, self.device)))
+            outcome = network.outcome(
+                network(given[REGIONS], given.get(WHOLE), send(own, self.device))
+            )
             found = outcome._asdict()
             if maps:
                 found["maps"] = network.embedder.maps(network.see(given[REGIONS], given.get(WHOLE)))
@@ -63,23 +76,44 @@ class PhotoPredictor(Predictor):
                 tags = arrays["tags"][number]
                 record |= {
                     "embedding": arrays["embedding"][number].tolist(),
-                    "tags": {self.shape.tags[n]: float(tags[n]) for n in np.argsort(-tags, kind="stable")[:TOP_TAGS]},
-                    "labels": dict(zip(self.shape.labels, arrays["labels"][number].tolist(), strict=True)),
+                    "tags": {
+                        self.shape.tags[n]: float(tags[n])
+                        for n in np.argsort(-tags, kind="stable")[:TOP_TAGS]
+                    },
+                    "labels": dict(
+                        zip(self.shape.labels, arrays["labels"][number].tolist(), strict=True)
+                    ),
                 }
-            records.append(record | {"note": answers.note(row) if row.photos else "The row has no photo"})
+            records.append(
+                record | {"note": answers.note(row) if row.photos else "The row has no photo"}
+            )
         return records
 
     def schema(self) -> pa.Schema:
         named = pa.map_(pa.string(), pa.float64())
-        labels = pa.struct(dict.fromkeys(self.shape.labels, pa.float64())) if self.shape.labels else named
+        labels = (
+            pa.struct(dict.fromkeys(self.shape.labels, pa.float64()))
+            if self.shape.labels
+            else named
+        )
         embedding = pa.list_(pa.float32())
-        return pa.schema({"id": "string", "embedding": embedding, "tags": named, "labels": labels, "note": "string"})
+        return pa.schema(
+            {
+                "id": "string",
+                "embedding": embedding,
+                "tags": named,
+                "labels": labels,
+                "note": "string",
+            }
+        )
 
     def scores(self, answers: Answers) -> tuple[Scores, int]:
         answers, shape = answers.only(answers.arrays["seen"]), self.shape
         tags = targets.tag_numbers(answers.rows, shape.tags).flags(len(shape.tags))
         labels = targets.label_numbers(answers.rows, shape.labels).flags(len(shape.labels))
         if not (tags.any() or labels.any()):
-            raise InputError("No row with a readable photo has a tag or label that the model knows.")
+            raise InputError(
+                "No row with a readable photo has a tag or label that the model knows."
+            )
         scores = photo_scores(shape, tags, labels, answers.arrays["tags"], answers.arrays["labels"])
         return scores, len(tags)

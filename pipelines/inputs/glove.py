@@ -33,10 +33,14 @@ def read_glove(path: str, vocabulary: Sequence[str]) -> np.ndarray:
     except OSError as error:
         raise InputError(f"Setting glove={path} cannot be read: {error}") from None
     except ValueError:
-        raise InputError(f"{path}, line {number} is not a word and {width or 'its'} numbers.") from None
+        raise InputError(
+            f"{path}, line {number} is not a word and {width or 'its'} numbers."
+        ) from None
     if not found:
         raise InputError(f"Setting glove={path}: the file has none of this table's words.")
     note(f"GloVe has {len(found):,} of the {len(vocabulary):,} words, in {width} dimensions.")
-    vectors = np.random.default_rng(0).uniform(-0.5, 0.5, (len(vocabulary), width)).astype(np.float32)
+    vectors = (
+        np.random.default_rng(0).uniform(-0.5, 0.5, (len(vocabulary), width)).astype(np.float32)
+    )
     vectors[list(found)] = list(found.values())
     return vectors

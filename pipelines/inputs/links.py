@@ -21,7 +21,9 @@ FEWEST_HELD_OUT_PAIRS = 10
 def from_table(source: Any, rows: Sequence[Row], reading: Reading) -> Ragged:
     positions = positions_by_id(rows, "Links need every id to be different.")
     ends, unknown, first = array("i"), 0, ""
-    for where, record in records(source, Columns(LINK_ROLES, (), reading.columns), reading.encoding):
+    for where, record in records(
+        source, Columns(LINK_ROLES, (), reading.columns), reading.encoding
+    ):
         try:
             names = cells.string(record.get("source")), cells.string(record.get("target"))
         except ValueError as error:
@@ -41,7 +43,9 @@ def from_table(source: Any, rows: Sequence[Row], reading: Reading) -> Ragged:
 
 def _sharing(values: Sequence[Sequence[str]]) -> Ragged:
     numbers: dict[str, int] = {}
-    held = Ragged.of([numbers.setdefault(value, len(numbers)) for value in items] for items in values)
+    held = Ragged.of(
+        [numbers.setdefault(value, len(numbers)) for value in items] for items in values
+    )
     return held.transposed(len(numbers))
 
 
@@ -55,7 +59,9 @@ def from_rare_tags(rows: Sequence[Row]) -> Ragged:
     return groups.take(np.flatnonzero(groups.lengths <= max(10, len(rows) // 1000)))
 
 
-def divide(groups: Ragged, splits: np.ndarray, hold_out: float) -> tuple[Links, dict[str, np.ndarray]]:
+def divide(
+    groups: Ragged, splits: np.ndarray, hold_out: float
+) -> tuple[Links, dict[str, np.ndarray]]:
     """The links to train on, and linked pairs to score on for valid and test.
 
     No link that touches a valid or test photo is trained on. If there are too few such links to
@@ -77,7 +83,10 @@ def divide(groups: Ragged, splits: np.ndarray, hold_out: float) -> tuple[Links, 
     if len(held["valid"]) < FEWEST_HELD_OUT_PAIRS <= count // 2:
         # A table may list a link twice, or both ways round; its copies go with it.
         ends = groups.values.astype(np.uint64)
-        marks = np.add.reduceat((ends * np.uint64(0x9E3779B97F4A7C15) >> np.uint64(7)) ** np.uint64(2), groups.offsets[:-1])
+        marks = np.add.reduceat(
+            (ends * np.uint64(0x9E3779B97F4A7C15) >> np.uint64(7)) ** np.uint64(2),
+            groups.offsets[:-1],
+        )
         chosen = rng.choice(len(groups), count, replace=False)
         for name, half in zip(held, np.array_split(chosen, 2), strict=True):
             held[name] = sample(groups.take(half), train)

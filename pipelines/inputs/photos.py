@@ -128,7 +128,9 @@ class Decoder:
             feature = ready_made(data)
             if feature.shape != self.feature_shape:
                 needed = self.feature_shape or "the photo itself"
-                raise UnreadableError(f"a feature of shape {feature.shape}; the model needs {needed}")
+                raise UnreadableError(
+                    f"a feature of shape {feature.shape}; the model needs {needed}"
+                )
             return feature
         if not self.size:
             raise UnreadableError("not a .npy feature, which is all that this model takes")

@@ -186,7 +186,9 @@ def _file(path: str, name: str, columns: Columns, encoding: str | None) -> Itera
         with storage.local(path) as copy, _open(copy) as stream:
             kind = kind if kind in FORMATS else _format(stream.name)
             if kind in (".parquet", ".pq"):
-                file = pq.ParquetFile(pa.py_buffer(stream.read()) if COMPRESSION.search(path) else copy)
+                file = pq.ParquetFile(
+                    pa.py_buffer(stream.read()) if COMPRESSION.search(path) else copy
+                )
                 found = columns.require(file.schema_arrow.names, name)
                 yield from _arrow(file.iter_batches(4096, columns=[*found.values()]), found, name)
                 return
@@ -209,7 +211,9 @@ def _file(path: str, name: str, columns: Columns, encoding: str | None) -> Itera
 
 def _parts(folder: str, columns: Columns, encoding: str | None) -> Iterator[Record]:
     names = [entry.path.removeprefix(f"{folder}/") for entry in storage.listing(folder)]
-    names = [name for name in names if _format(name) in FORMATS and not re.search(r"(^|/)[._]", name)]
+    names = [
+        name for name in names if _format(name) in FORMATS and not re.search(r"(^|/)[._]", name)
+    ]
     if not names:
         raise InputError(f"{folder} is not a table, or a folder that holds parts of one.")
     names.sort(key=lambda name: re.sub(r"\d+", lambda digits: digits[0].zfill(20), name))
@@ -217,7 +221,9 @@ def _parts(folder: str, columns: Columns, encoding: str | None) -> Iterator[Reco
         # Partitioned tables keep some columns in folder names, such as split=train.
         partitions = dict(part.split("=", 1) for part in name.split("/")[:-1] if "=" in part)
         given = {role: partitions[key] for role, key in columns.find(partitions, name).items()}
-        rest = [[r for r in roles if r not in given] for roles in (columns.required, columns.optional)]
+        rest = [
+            [r for r in roles if r not in given] for roles in (columns.required, columns.optional)
+        ]
         inside = Columns(rest[0], rest[1], columns.names)
         for where, cells in _file(f"{folder}/{name}", name, inside, encoding):
             yield where, cells | given
@@ -245,5 +251,7 @@ def records(source: Any, columns: Columns, encoding: str | None = None) -> Itera
     if not hasattr(source, "iloc"):
         raise InputError(f"A table is a path, or a pandas or Arrow table, not {type(source)}.")
     found = columns.require(source.columns, "The table")
-    series = [source[name].astype(object).where(source[name].notna(), None) for name in found.values()]
+    series = [
+        source[name].astype(object).where(source[name].notna(), None) for name in found.values()
+    ]
     return _numbered(zip(*series, strict=True), found, "table")

@@ -16,13 +16,17 @@ from vistaray.models.vistanet.terms import grams, vocabulary, words
 def numbered(lists: Iterable[Iterable[str]]) -> tuple[list[str], Ragged]:
     """The distinct strings, and the lists as their numbers."""
     numbers: dict[str, int] = {}
-    ragged = Ragged.of([numbers.setdefault(item, len(numbers)) for item in items] for items in lists)
+    ragged = Ragged.of(
+        [numbers.setdefault(item, len(numbers)) for item in items] for items in lists
+    )
     return list(numbers), ragged
 
 
 def split_sentences(text: str) -> list[str]:
     """Never empty. The English rules know the full stops of other scripts too."""
-    pieces = (piece.strip() for line in text.splitlines() for piece in sentencex.segment("en", line))
+    pieces = (
+        piece.strip() for line in text.splitlines() for piece in sentencex.segment("en", line)
+    )
     return [piece for piece in pieces if piece] or [""]
 
 
@@ -49,7 +53,9 @@ class Sentences:
         """The words or n-grams that the model reads in a sentence."""
         if self.config.reader == "frozen":
             return grams(words(sentence))
-        return [word for line in sentence.split("\n") for word in words(line)[: self.config.max_words]]
+        return [
+            word for line in sentence.split("\n") for word in words(line)[: self.config.max_words]
+        ]
 
     def vocabulary(self, reviews: np.ndarray) -> list[str]:
         if self.config.reader == "tuned":
@@ -64,7 +70,9 @@ class Sentences:
             return tokens(self.distinct)
         spelled = map(self.spelled, self.distinct)
         if self.config.reader == "frozen":
-            return Ragged.of([numbers[term] for term in terms if term in numbers] for terms in spelled)
+            return Ragged.of(
+                [numbers[term] for term in terms if term in numbers] for terms in spelled
+            )
         return Ragged.of([numbers.get(word, 0) for word in terms] or [0] for terms in spelled)
 
     def reviews_cut(self, encoders: Sequence[Frozen]) -> int:
@@ -73,4 +81,6 @@ class Sentences:
             long = Tokens(encoders[0].spec).cut(self.distinct)
         else:
             long = np.array([len(self.spelled(text)) < len(words(text)) for text in self.distinct])
-        return int((self.dropped | (self.of_review.keep(long[self.of_review.values]).lengths > 0)).sum())
+        return int(
+            (self.dropped | (self.of_review.keep(long[self.of_review.values]).lengths > 0)).sum()
+        )

@@ -23,7 +23,9 @@ def _hash(*parts: str) -> int:
 
 def identities(rows: Sequence[Row], keys: Mapping[str, str]) -> np.ndarray:
     """A number for each row's words and photo contents, whatever its id, label or file names."""
-    return np.array([_hash(_wording(r), *sorted(keys[p] for p in r.photos if p in keys)) for r in rows])
+    return np.array(
+        [_hash(_wording(r), *sorted(keys[p] for p in r.photos if p in keys)) for r in rows]
+    )
 
 
 def likeness(rows: Sequence[Row], keys: Mapping[str, str]) -> np.ndarray:
@@ -41,7 +43,9 @@ def assign(rows: Sequence[Row], keys: Mapping[str, str]) -> np.ndarray:
         splits[:], lacking = "train", ["test", "valid"]
     elif (splits == "").any():
         where = rows[int(np.argmax(splits == ""))].where
-        raise InputError(f"{where} has no split, though other rows do. Fill in train, valid or test.")
+        raise InputError(
+            f"{where} has no split, though other rows do. Fill in train, valid or test."
+        )
     else:
         lacking = [] if "valid" in splits else ["valid"]
     if "train" not in splits:

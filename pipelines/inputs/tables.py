@@ -105,12 +105,16 @@ def stream_rows(
             except (ValueError, SyntaxError) as error:
                 raise InputError(f"{where}: {columns.names.get(role, role)} {error}.") from None
         if "photo" in record and len(row.photos) > 1:
-            raise InputError(f"{where}: photo holds {len(row.photos)} photos. Give each its own row.")
+            raise InputError(
+                f"{where}: photo holds {len(row.photos)} photos. Give each its own row."
+            )
         row.id = row.id or str(number)
         yield row
 
 
-def columns_for(model: str, reading: Reading, training: bool, link_by: str | None = None) -> Columns:
+def columns_for(
+    model: str, reading: Reading, training: bool, link_by: str | None = None
+) -> Columns:
     needed, target, rest = MODEL_ROLES[model]
     required, optional = ((needed, target), rest) if training else ((needed,), (target, *rest))
     if link_by:

@@ -26,7 +26,9 @@ def labelled(rows: Sequence[Row]) -> list[Row]:
 def classes_of(train: Sequence[Row]) -> list[str]:
     classes = label_names(train)
     if len(classes) < 2:
-        raise InputError(f"Every training row has the label {classes[0]!r}. At least two classes are needed.")
+        raise InputError(
+            f"Every training row has the label {classes[0]!r}. At least two classes are needed."
+        )
     if len(classes) > MAX_CLASSES:
         raise InputError(
             f"The label column has {len(classes):,} different values; the limit is {MAX_CLASSES:,}."
@@ -50,7 +52,9 @@ def class_numbers(rows: Sequence[Row], classes: Sequence[str]) -> np.ndarray:
 def common_tags(train: Sequence[Row], most: int) -> list[str]:
     counts = Counter(tag for row in train for tag in row.tags)
     if not counts:
-        raise InputError("No training row has a tag. Name the column that does with --column tags=NAME.")
+        raise InputError(
+            "No training row has a tag. Name the column that does with --column tags=NAME."
+        )
     return sorted(counts, key=lambda tag: (-counts[tag], tag))[:most]
 
 

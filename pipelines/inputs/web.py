@@ -84,7 +84,11 @@ def version(url: str, allow_private: bool) -> str:
     if response.status in (404, 410):
         raise OSError(f"HTTP {response.status}")
     mark = response.headers.get("ETag") or response.headers.get("Last-Modified")
-    return f"{response.headers.get('Content-Length')} {mark}" if mark and response.status == 200 else ""
+    return (
+        f"{response.headers.get('Content-Length')} {mark}"
+        if mark and response.status == 200
+        else ""
+    )
 
 
 def fetch(url: str, limit: int, allow_private: bool) -> bytes:

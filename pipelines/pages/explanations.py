@@ -8,7 +8,9 @@ from vistaray.pipelines.pages.photo_page import photo_page
 from vistaray.pipelines.pages.review_page import review_page
 
 
-def explanation_page(predictor: Any, parts: Iterable[Answers], title: str, limit: int) -> tuple[bytes, int]:
+def explanation_page(
+    predictor: Any, parts: Iterable[Answers], title: str, limit: int
+) -> tuple[bytes, int]:
     """The page, and how many rows it shows."""
     page = review_page if predictor.config.model == "vistanet" else photo_page
     return page(predictor, parts, title, limit)

@@ -16,7 +16,9 @@ from vistaray.pipelines.search.nearest import unit
 TAGS_SHOWN, NEIGHBOURS = 5, 6
 
 
-def _cards(predictor: PhotoPredictor, rows: Sequence[Row], tags: Sequence[int] = ()) -> list[dict[str, Any]]:
+def _cards(
+    predictor: PhotoPredictor, rows: Sequence[Row], tags: Sequence[int] = ()
+) -> list[dict[str, Any]]:
     """With maps for `tags`, or else for each photo's likeliest."""
     cards = []
     for chunk in batched(rows, predictor.chunk):
@@ -29,11 +31,19 @@ def _cards(predictor: PhotoPredictor, rows: Sequence[Row], tags: Sequence[int] =
                 {
                     "id": row.id,
                     "name": html.file_name(row.photos[0]) if row.photos else "",
-                    "photo": html.thumbnail(row.photos[0], 256, predictor.allow_private) if seen else None,
+                    "photo": html.thumbnail(row.photos[0], 256, predictor.allow_private)
+                    if seen
+                    else None,
                     "note": record["note"],
-                    "detail": ", ".join(f"{name} {chance:.0%}" for name, chance in labels if chance > 0.5),
+                    "detail": ", ".join(
+                        f"{name} {chance:.0%}" for name, chance in labels if chance > 0.5
+                    ),
                     "maps": [
-                        {"tag": predictor.shape.tags[n], "probability": p[n], "uri": html.heat_map(maps[n])}
+                        {
+                            "tag": predictor.shape.tags[n],
+                            "probability": p[n],
+                            "uri": html.heat_map(maps[n]),
+                        }
                         for n in shown
                     ],
                     "neighbours": [],
@@ -42,7 +52,9 @@ def _cards(predictor: PhotoPredictor, rows: Sequence[Row], tags: Sequence[int] =
     return cards
 
 
-def photo_page(predictor: PhotoPredictor, parts: Iterable[Answers], title: str, limit: int) -> tuple[bytes, int]:
+def photo_page(
+    predictor: PhotoPredictor, parts: Iterable[Answers], title: str, limit: int
+) -> tuple[bytes, int]:
     """The page for the first `limit` photos, with neighbours from the whole table, and their count."""
     rows: list[Row] = []
     embeddings, readable = [], []
@@ -66,8 +78,12 @@ def photo_page(predictor: PhotoPredictor, parts: Iterable[Answers], title: str, 
     return html.render("photos.html", title=title, lead=lead, cards=cards), len(cards)
 
 
-def search_page(predictor: PhotoPredictor, hits: Sequence[dict[str, Any]], query: str, tags: Sequence[int]) -> bytes:
+def search_page(
+    predictor: PhotoPredictor, hits: Sequence[dict[str, Any]], query: str, tags: Sequence[int]
+) -> bytes:
     cards = _cards(predictor, [Row("", hit["id"], photos=(hit["photo"],)) for hit in hits], tags)
     for card, hit in zip(cards, hits, strict=True):
         card["detail"] = f"score {hit['score']:.3f}"
-    return html.render("photos.html", title=f"Search: {query}", lead=f"The best {len(cards)} photos.", cards=cards)
+    return html.render(
+        "photos.html", title=f"Search: {query}", lead=f"The best {len(cards)} photos.", cards=cards
+    )

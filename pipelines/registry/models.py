@@ -19,7 +19,16 @@ from vistaray.pipelines.registry.tracking import Run, Tracker, TrackingError
 
 # What loading and predicting import. Ray is not among them.
 SERVING_PACKAGES = (
-    *("mlflow", "torch", "torchvision", "timm", "transformers", "tokenizers", "safetensors", "numpy"),
+    *(
+        "mlflow",
+        "torch",
+        "torchvision",
+        "timm",
+        "transformers",
+        "tokenizers",
+        "safetensors",
+        "numpy",
+    ),
     *("pandas", "pyarrow", "pillow", "pillow-heif", "sentencex", "rich", "urllib3"),
 )
 PACKAGE = Path(vistaray.__file__).parent
@@ -27,11 +36,17 @@ PACKAGE = Path(vistaray.__file__).parent
 
 def code_version() -> str:
     """The release, the commit if this is a checkout, and a digest of the source that ran."""
-    sources = sorted(path for part in ("jobs", "pipelines", "models") for path in (PACKAGE / part).rglob("*.py"))
-    described = f"{vistaray.__version__}+{storage.digest(*(path.read_bytes() for path in sources))[:8]}"
+    sources = sorted(
+        path for part in ("jobs", "pipelines", "models") for path in (PACKAGE / part).rglob("*.py")
+    )
+    described = (
+        f"{vistaray.__version__}+{storage.digest(*(path.read_bytes() for path in sources))[:8]}"
+    )
     if not (PACKAGE.parent / ".git").exists():
         return described
-    git = subprocess.run("git rev-parse --short HEAD", shell=True, cwd=PACKAGE, capture_output=True, text=True)
+    git = subprocess.run(
+        "git rev-parse --short HEAD", shell=True, cwd=PACKAGE, capture_output=True, text=True
+    )
     return f"{described} {git.stdout}".strip()
 
 
@@ -58,7 +73,9 @@ def _versions(client: Any, name: str) -> list[Any]:
 def register(run: Run, folder: str, name: str, facts: Mapping[str, Any]) -> tuple[str, str]:
     """Returns the version and its alias. Only a name's first version becomes champion."""
     run.log_folder(folder, "model")
-    tags = {key: value if isinstance(value, str) else json.dumps(value) for key, value in facts.items()}
+    tags = {
+        key: value if isinstance(value, str) else json.dumps(value) for key, value in facts.items()
+    }
     with run.tracker.client() as client:
         earlier = _versions(client, name)
         if not earlier and not client.search_registered_models(f"name = '{name}'"):
@@ -81,7 +98,9 @@ def _looking_up(uri: str, tracker: Tracker) -> Iterator[Any]:
         with tracker.client(write=False) as client:
             yield client
     except TrackingError as error:
-        raise InputError(f"{uri} is not there. {error} {hint}") if error.not_found else error from None
+        raise (
+            InputError(f"{uri} is not there. {error} {hint}") if error.not_found else error
+        ) from None
 
 
 def find_version(uri: str, tracker: Tracker) -> Any:
@@ -89,13 +108,19 @@ def find_version(uri: str, tracker: Tracker) -> Any:
     named = re.fullmatch(r"models:/([\w. -]+)(?:@([\w-]+)|/(\d+|latest))", uri)
     run = re.fullmatch(r"runs:/(\w+)(?:/model/?)?", uri)
     if not (named or run):
-        raise InputError(f"{uri} is not a registered model. Write models:/NAME/3 or models:/NAME@champion.")
+        raise InputError(
+            f"{uri} is not a registered model. Write models:/NAME/3 or models:/NAME@champion."
+        )
     with _looking_up(uri, tracker) as client:
         if named and named[2]:
             return client.get_model_version_by_alias(named[1], named[2])
         if named and named[3] != "latest":
             return client.get_model_version(named[1], named[3])
-        found = _versions(client, named[1]) if named else client.search_model_versions(f"run_id = '{run and run[1]}'")
+        found = (
+            _versions(client, named[1])
+            if named
+            else client.search_model_versions(f"run_id = '{run and run[1]}'")
+        )
     if not found:
         raise InputError(f"{uri} has no registered version.")
     return max(found, key=lambda candidate: int(candidate.version))
@@ -111,11 +136,16 @@ def model_folder(model: str | os.PathLike[str], store: str) -> Iterator[str]:
         if not storage.is_s3(source) and not os.path.isdir(source):
             from mlflow.artifacts import download_artifacts
 
-            with tempfile.TemporaryDirectory(prefix="vistaray-") as scratch, _looking_up(uri, tracker):
+            with (
+                tempfile.TemporaryDirectory(prefix="vistaray-") as scratch,
+                _looking_up(uri, tracker),
+            ):
                 yield download_artifacts(source, dst_path=scratch, tracking_uri=tracker.uri)
             return
     elif not storage.is_s3(source) and not os.path.isdir(os.path.expanduser(source)):
-        raise InputError(f"{source} is not a folder. A registered model is written models:/NAME@champion.")
+        raise InputError(
+            f"{source} is not a folder. A registered model is written models:/NAME@champion."
+        )
     with storage.local(storage.absolute(source)) as folder:
         yield folder
 
@@ -134,7 +164,9 @@ def champion_of(name: str, tracker: Tracker) -> str | None:
 def crown(name: str, number: str, tracker: Tracker) -> None:
     """Make a version champion. The one it replaces becomes `previous`, for rolling back."""
     with tracker.client() as client:
-        aliases = {alias: str(held) for alias, held in client.get_registered_model(name).aliases.items()}
+        aliases = {
+            alias: str(held) for alias, held in client.get_registered_model(name).aliases.items()
+        }
         if aliases.get("champion", number) != number:
             client.set_registered_model_alias(name, "previous", aliases["champion"])
         client.set_registered_model_alias(name, "champion", number)

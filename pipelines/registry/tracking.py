@@ -60,16 +60,24 @@ class Tracker:
                 yield self._client
         except MlflowException as error:
             place = self.server or self.database
-            raise TrackingError(storage.redacted(f"MLflow at {place}: {error.message}"), error.error_code) from None
+            raise TrackingError(
+                storage.redacted(f"MLflow at {place}: {error.message}"), error.error_code
+            ) from None
 
     def _experiment(self, client: Any) -> str:
         name = os.environ.get("MLFLOW_EXPERIMENT_NAME") or EXPERIMENT
         if found := client.get_experiment_by_name(name):
             return str(found.experiment_id)
-        return str(client.create_experiment(name, None if self.server else f"{self.store}/artifacts"))
+        return str(
+            client.create_experiment(name, None if self.server else f"{self.store}/artifacts")
+        )
 
     def start(
-        self, name: str, params: Mapping[str, Any], tags: Mapping[str, str], resume: str | None = None
+        self,
+        name: str,
+        params: Mapping[str, Any],
+        tags: Mapping[str, str],
+        resume: str | None = None,
     ) -> "Run":
         """A new run, or the one with id `resume` if it is still there."""
         from mlflow.entities import Param
@@ -83,7 +91,9 @@ class Tracker:
                 if not error.not_found:
                     raise
         with self.client() as client:
-            run_id = client.create_run(self._experiment(client), tags=dict(tags), run_name=name).info.run_id
+            run_id = client.create_run(
+                self._experiment(client), tags=dict(tags), run_name=name
+            ).info.run_id
             listed = [Param(key, storage.redacted(str(value))) for key, value in params.items()]
             client.log_batch(run_id, params=listed)
         return Run(self, run_id)
@@ -100,7 +110,9 @@ class Run:
         self.tracker, self.id, self.epochs_logged = tracker, run_id, epochs_logged
         self.retry_at = 0.0
 
-    def log(self, metrics: Mapping[str, float], step: int = 0, tags: Mapping[str, str] | None = None) -> None:
+    def log(
+        self, metrics: Mapping[str, float], step: int = 0, tags: Mapping[str, str] | None = None
+    ) -> None:
         from mlflow.entities import Metric, RunTag
 
         now = int(time.time() * 1000)
@@ -108,8 +120,13 @@ class Run:
         with self.tracker.client() as client:
             client.log_batch(self.id, listed, tags=[RunTag(*tag) for tag in (tags or {}).items()])
 
-    def log_scores(self, scores: Mapping[str, Mapping[str, float]], tags: Mapping[str, str]) -> None:
-        self.log({f"{split}_{k}": v for split, held in scores.items() for k, v in held.items()}, tags=tags)
+    def log_scores(
+        self, scores: Mapping[str, Mapping[str, float]], tags: Mapping[str, str]
+    ) -> None:
+        self.log(
+            {f"{split}_{k}": v for split, held in scores.items() for k, v in held.items()},
+            tags=tags,
+        )
 
     def log_curves(self, history: Sequence[Mapping[str, float]], patient: bool = False) -> None:
         """Log the epochs that are not logged yet. If `patient`, an outage only postpones them."""
@@ -117,7 +134,11 @@ class Run:
             return
         try:
             for entry in history[self.epochs_logged :]:
-                curves = {f"epoch_valid_{k}": v for k, v in entry.items() if k not in ("epoch", "train_loss")}
+                curves = {
+                    f"epoch_valid_{k}": v
+                    for k, v in entry.items()
+                    if k not in ("epoch", "train_loss")
+                }
                 self.log({"train_loss": entry["train_loss"]} | curves, int(entry["epoch"]))
                 self.epochs_logged += 1
         except (TrackingError, OSError) as error:
@@ -140,7 +161,10 @@ class Run:
         try:
             yield self
         except BaseException as error:
-            with suppress(TrackingError, OSError), environment({"MLFLOW_HTTP_REQUEST_MAX_RETRIES": "0"}):
+            with (
+                suppress(TrackingError, OSError),
+                environment({"MLFLOW_HTTP_REQUEST_MAX_RETRIES": "0"}),
+            ):
                 self.end("FAILED" if isinstance(error, Exception) else "KILLED")
             raise
         self.end("FINISHED")

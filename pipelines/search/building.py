@@ -23,7 +23,9 @@ SEGMENT_ROWS = 32_768
 
 
 def _open(folder: str, bundle: Bundle, uri: str) -> Index:
-    weights = storage.digest(*(np.ascontiguousarray(bundle.weights[k]).tobytes() for k in sorted(bundle.weights)))
+    weights = storage.digest(
+        *(np.ascontiguousarray(bundle.weights[k]).tobytes() for k in sorted(bundle.weights))
+    )
     if os.path.isfile(folder):
         raise InputError(f"--output {folder} is a file. An index is a folder.")
     index = Index.new(folder, {"uri": storage.redacted(uri), "weights": weights}, bundle.shape.tags)
@@ -33,8 +35,12 @@ def _open(folder: str, bundle: Bundle, uri: str) -> Index:
             f"embeddings do not compare with this one's. Use {folder}/model, or a new --output."
         )
     if not index.published:
-        if (there := storage.read_json(f"{folder}/model/vistaray.json")) and not storage.is_file(f"{folder}/model/.index"):
-            raise InputError(f"{folder}/model already holds a {there['model']} model. Choose another --output.")
+        if (there := storage.read_json(f"{folder}/model/vistaray.json")) and not storage.is_file(
+            f"{folder}/model/.index"
+        ):
+            raise InputError(
+                f"{folder}/model already holds a {there['model']} model. Choose another --output."
+            )
         storage.write_bytes(f"{folder}/model/.index", b"")
         with tempfile.TemporaryDirectory(prefix="vistaray-") as scratch:
             bundle.save(scratch)
@@ -42,7 +48,9 @@ def _open(folder: str, bundle: Bundle, uri: str) -> Index:
     return index
 
 
-def _lacking(index: Index, rows: Sequence[Row], stamps: dict[str, str], reading: Reading) -> tuple[list[Row], dict[str, int]]:
+def _lacking(
+    index: Index, rows: Sequence[Row], stamps: dict[str, str], reading: Reading
+) -> tuple[list[Row], dict[str, int]]:
     """The rows to encode, and for those whose file has changed, the place that they replace."""
     if not len(index):
         return list(rows), {}
@@ -53,8 +61,13 @@ def _lacking(index: Index, rows: Sequence[Row], stamps: dict[str, str], reading:
             (address,), (held,) = row.photos, index.photos.slice(places[row.id], 1).to_pylist()
             if stamps[address] and stamps[address] == held["stamp"]:
                 continue
-            (key,) = photos.each(lambda a: storage.digest(photos.fetch(a, reading.allow_private_urls)), [address])
-            if isinstance(key, str) and splits.identities([row], {address: key})[0] == held["content"]:
+            (key,) = photos.each(
+                lambda a: storage.digest(photos.fetch(a, reading.allow_private_urls)), [address]
+            )
+            if (
+                isinstance(key, str)
+                and splits.identities([row], {address: key})[0] == held["content"]
+            ):
                 continue
             if address != held["photo"]:
                 raise InputError(
@@ -66,7 +79,9 @@ def _lacking(index: Index, rows: Sequence[Row], stamps: dict[str, str], reading:
     return todo, replaces
 
 
-def add_photos(folder: str, bundle: Bundle, uri: str, rows: Sequence[Row], reading: Reading) -> tuple[Index, dict[str, int]]:
+def add_photos(
+    folder: str, bundle: Bundle, uri: str, rows: Sequence[Row], reading: Reading
+) -> tuple[Index, dict[str, int]]:
     positions_by_id(rows, "An index needs every id to be different.")
     addresses = list(dict.fromkeys(photo for row in rows for photo in row.photos))
     failures = Failures(len(addresses), reading.max_unreadable, folder)
@@ -81,8 +96,18 @@ def add_photos(folder: str, bundle: Bundle, uri: str, rows: Sequence[Row], readi
         done = done.only(done.arrays["seen"])
         if done.rows:
             ids, places = [row.id for row in done.rows], [row.photos[0] for row in done.rows]
-            columns = {"id": ids, "photo": places, "stamp": [stamps[a] for a in places], "content": done.arrays["identity"]}
-            index.append(pa.table(columns), done.arrays["embedding"], done.arrays["tags"], [replaces[i] for i in ids if i in replaces])
+            columns = {
+                "id": ids,
+                "photo": places,
+                "stamp": [stamps[a] for a in places],
+                "content": done.arrays["identity"],
+            }
+            index.append(
+                pa.table(columns),
+                done.arrays["embedding"],
+                done.arrays["tags"],
+                [replaces[i] for i in ids if i in replaces],
+            )
         parts.clear()
         return len(done.rows)
 

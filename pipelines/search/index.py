@@ -39,7 +39,9 @@ class Index:
         return cls(folder, {"format": FORMAT, "model": model, "tags": list(tags)} | empty)
 
     def __len__(self) -> int:
-        return sum(segment["rows"] for segment in self.manifest["segments"]) - len(self.manifest["replaced"])
+        return sum(segment["rows"] for segment in self.manifest["segments"]) - len(
+            self.manifest["replaced"]
+        )
 
     def local(self, name: str) -> str:
         if name not in self._files:
@@ -52,7 +54,9 @@ class Index:
     @cached_property
     def photos(self) -> pa.Table:
         """id, photo, stamp and content, with a row for each place in the segments."""
-        return pa.concat_tables(pa.ipc.open_file(pa.memory_map(path)).read_all() for path in self._paths("arrow"))
+        return pa.concat_tables(
+            pa.ipc.open_file(pa.memory_map(path)).read_all() for path in self._paths("arrow")
+        )
 
     @cached_property
     def vectors(self) -> nearest.Vectors:
@@ -74,7 +78,11 @@ class Index:
     def _uncovered(self) -> tuple[int, np.ndarray]:
         """Where the vectors that FAISS does not hold begin, and those vectors."""
         start, vectors = self._faiss.ntotal if self._faiss else 0, self.vectors
-        rest = [part for part, first in zip(vectors.parts, vectors.starts, strict=False) if first >= start]
+        rest = [
+            part
+            for part, first in zip(vectors.parts, vectors.starts, strict=False)
+            if first >= start
+        ]
         return start, np.concatenate([vectors.parts[0][:0], *rest], dtype=np.float32)
 
     def tag_numbers(self, tags: Sequence[str]) -> list[int]:
@@ -82,7 +90,9 @@ class Index:
         names = [cells.label(tag).lower() for tag in tags]
         for name in names:
             if name not in known:
-                raise InputError(f"The model does not know the tag {name!r}. {suggest(name, known)}")
+                raise InputError(
+                    f"The model does not know the tag {name!r}. {suggest(name, known)}"
+                )
         return [known.index(name) for name in dict.fromkeys(names)]
 
     def by_tags(self, numbers: Sequence[int], top: int) -> list[dict[str, Any]]:
@@ -92,7 +102,10 @@ class Index:
         return self._hits(rows, np.exp(sums[rows] / len(numbers)), top)
 
     def by_embedding(self, embedding: np.ndarray, top: int) -> list[dict[str, Any]]:
-        query, count = nearest.unit(embedding).astype(np.float32), top + len(self.manifest["replaced"])
+        query, count = (
+            nearest.unit(embedding).astype(np.float32),
+            top + len(self.manifest["replaced"]),
+        )
         start, rest = self._uncovered
         rows = start + nearest.best(rest @ query, count)
         if self._faiss:
@@ -106,17 +119,31 @@ class Index:
         current = ~np.isin(rows, self.manifest["replaced"])
         ids, addresses = self.photos["id"], self.photos["photo"]
         listed = zip(rows[current][:top].tolist(), scores[current].tolist(), strict=False)
-        return [{"id": ids[row].as_py(), "score": score, "photo": addresses[row].as_py()} for row, score in listed]
+        return [
+            {"id": ids[row].as_py(), "score": score, "photo": addresses[row].as_py()}
+            for row, score in listed
+        ]
 
-    def append(self, photos: pa.Table, embeddings: np.ndarray, tags: np.ndarray, replaces: Sequence[int]) -> None:
+    def append(
+        self, photos: pa.Table, embeddings: np.ndarray, tags: np.ndarray, replaces: Sequence[int]
+    ) -> None:
         """Add a segment from [n, width] embeddings and [n, L] probabilities."""
         name = f"segments/{uuid.uuid4().hex}"
-        with storage.publishing(f"{self.folder}/{name}.arrow") as draft, pa.ipc.new_file(draft, photos.schema) as file:
+        with (
+            storage.publishing(f"{self.folder}/{name}.arrow") as draft,
+            pa.ipc.new_file(draft, photos.schema) as file,
+        ):
             file.write_table(photos)
         logs = np.log(np.maximum(tags, 1e-30)).astype(np.float16)
-        arrays = {"embeddings": nearest.unit(embeddings).astype(np.float16), "tags": np.ascontiguousarray(logs.T)}
+        arrays = {
+            "embeddings": nearest.unit(embeddings).astype(np.float16),
+            "tags": np.ascontiguousarray(logs.T),
+        }
         for kind, array in arrays.items():
-            with storage.publishing(f"{self.folder}/{name}.{kind}.npy") as draft, open(draft, "wb") as file:
+            with (
+                storage.publishing(f"{self.folder}/{name}.{kind}.npy") as draft,
+                open(draft, "wb") as file,
+            ):
                 np.save(file, array)
         segments = [*self.manifest["segments"], {"name": name, "rows": len(photos)}]
         self._publish(segments=segments, replaced=[*self.manifest["replaced"], *replaces])
@@ -137,7 +164,9 @@ class Index:
     def _publish(self, **changes: Any) -> None:
         path = os.path.join(self.folder, "index.json")
         if storage.read_json(path) != self.published:
-            raise VistarayError(f"Another job changed {self.folder} meanwhile. Run the command again.")
+            raise VistarayError(
+                f"Another job changed {self.folder} meanwhile. Run the command again."
+            )
         self.published = self.manifest = self.manifest | changes
         storage.write_json(path, self.manifest)
         for name in ("photos", "vectors", "_tag_scores", "_faiss", "_uncovered"):

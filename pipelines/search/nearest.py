@@ -32,7 +32,9 @@ def approximate(parts: Sequence[np.ndarray], earlier: Any = None) -> Any:
 
     total, width = sum(map(len, parts)), parts[0].shape[1]
     lists = int(total**0.5)
-    sample = np.concatenate([part[:: max(1, total // (48 * lists))] for part in parts]).astype(np.float32)
+    sample = np.concatenate([part[:: max(1, total // (48 * lists))] for part in parts]).astype(
+        np.float32
+    )
     index = earlier
     if index is None or lists > 2 * index.nlist:
         index = faiss.index_factory(width, f"IVF{lists},SQ8", faiss.METRIC_INNER_PRODUCT)
@@ -48,13 +50,21 @@ def approximate(parts: Sequence[np.ndarray], earlier: Any = None) -> Any:
 
 def _tune(index: Any, parts: Sequence[np.ndarray], queries: np.ndarray) -> None:
     """Probe the fewest lists that find the true top ten, besides the query itself, often enough."""
-    tops = [np.partition(queries @ part.astype(np.float32).T, -min(11, len(part)))[:, -11:].copy() for part in parts]
+    tops = [
+        np.partition(queries @ part.astype(np.float32).T, -min(11, len(part)))[:, -11:].copy()
+        for part in parts
+    ]
     tenth = np.sort(np.concatenate(tops, 1))[:, -11:-10]
     vectors = Vectors(parts)
     index.nprobe = 4
     while index.nprobe < index.nlist:
         found = index.search(queries, 11 * SHORTLIST)[1]
-        exact = np.stack([np.where(rows < 0, -1, vectors[np.maximum(rows, 0)] @ q) for rows, q in zip(found, queries, strict=True)])
+        exact = np.stack(
+            [
+                np.where(rows < 0, -1, vectors[np.maximum(rows, 0)] @ q)
+                for rows, q in zip(found, queries, strict=True)
+            ]
+        )
         if (np.minimum((exact >= tenth - 1e-6).sum(1), 11).mean() - 1) / 10 >= WANTED_RECALL:
             return
         index.nprobe = int(index.nprobe * 1.5)

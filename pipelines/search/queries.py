@@ -39,7 +39,9 @@ def by_photo(index: Index, photo: str, top: int, allow_private: bool) -> list[di
     return index.by_embedding(answers.arrays["embedding"][0], top)
 
 
-def results_page(index: Index, hits: list[dict[str, Any]], query: str, tags: Sequence[int], allow_private: bool) -> bytes:
+def results_page(
+    index: Index, hits: list[dict[str, Any]], query: str, tags: Sequence[int], allow_private: bool
+) -> bytes:
     from vistaray.pipelines.pages.photo_page import search_page
 
     return search_page(_predictor(index, allow_private), hits, query, tags)

@@ -83,11 +83,15 @@ def compare_variants(job: Job, seeds: int) -> dict[str, Any]:
             bar.update(len(results))
 
     split = "test" if results[keys[0]]["test"] else "valid"
-    summary = {name: _summary([results[key][split] for key in keys if key[0] == name]) for name in variants}
+    summary = {
+        name: _summary([results[key][split] for key in keys if key[0] == name]) for name in variants
+    }
     table = _markdown(summary, config.model)
     for name, seed in keys:
         tags = {"mlflow.parentRunId": job.run.id, "variant": name}
-        with job.tracker.start(f"{name}, seed {seed}", variants[name] | {"seed": seed}, tags).watched() as child:
+        with job.tracker.start(
+            f"{name}, seed {seed}", variants[name] | {"seed": seed}, tags
+        ).watched() as child:
             child.log_scores(results[name, seed], {})
     with tempfile.TemporaryDirectory(prefix="vistaray-") as folder:
         Path(folder, "comparison.md").write_text(table, encoding="utf-8")
@@ -97,16 +101,31 @@ def compare_variants(job: Job, seeds: int) -> dict[str, Any]:
 
 def _summary(runs: list[Scores]) -> dict[str, dict[str, float]]:
     columns = {name: [run[name] for run in runs] for name in runs[0]}
-    return {name: {"mean": float(np.mean(v)), "std": float(np.std(v, ddof=len(v) > 1))} for name, v in columns.items()}
+    return {
+        name: {"mean": float(np.mean(v)), "std": float(np.std(v, ddof=len(v) > 1))}
+        for name, v in columns.items()
+    }
 
 
 def _markdown(summary: dict[str, dict[str, dict[str, float]]], model: str) -> str:
     """Percentages, as mean ± standard deviation over seeds."""
     scored = next(iter(summary.values()))
     groups = [name for name in scored if name.startswith("accuracy/")]
-    columns = [*groups, "accuracy", "macro_f1"] if model == "vistanet" else [c for c in DMAN_COLUMNS if c in scored]
-    header = ["Variant", *(re.sub(r"([|<>\\`*\[\]])", r"\\\1", name.removeprefix("accuracy/")) for name in columns)]
+    columns = (
+        [*groups, "accuracy", "macro_f1"]
+        if model == "vistanet"
+        else [c for c in DMAN_COLUMNS if c in scored]
+    )
+    header = [
+        "Variant",
+        *(re.sub(r"([|<>\\`*\[\]])", r"\\\1", name.removeprefix("accuracy/")) for name in columns),
+    ]
     lines = [header, ["---", *["---:"] * len(columns)]]
     for name, scores in summary.items():
-        lines.append([name, *(f"{100 * scores[c]['mean']:.1f} ± {100 * scores[c]['std']:.1f}" for c in columns)])
+        lines.append(
+            [
+                name,
+                *(f"{100 * scores[c]['mean']:.1f} ± {100 * scores[c]['std']:.1f}" for c in columns),
+            ]
+        )
     return "".join(f"| {' | '.join(cells)} |\n" for cells in lines)

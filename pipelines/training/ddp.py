@@ -36,7 +36,9 @@ def _worker(settings: dict[str, Any]) -> Trained | VistarayError:
 
         path = broadcast_from_rank_zero(f"{settings['meet']}/{time.time_ns()}")
         size = context.get_world_size()
-        dist.init_process_group("gloo", f"file://{path}", world_size=size, rank=context.get_world_rank())
+        dist.init_process_group(
+            "gloo", f"file://{path}", world_size=size, rank=context.get_world_rank()
+        )
     return work(plan)
 
 
@@ -106,7 +108,11 @@ def run_ddp(plan: Plan, workers: int, meet: str | None, on_progress: OnProgress)
             use_gpu=share.gpus > 0,
             resources_per_worker={"CPU": share.cpus} | ({"GPU": share.gpus} if share.gpus else {}),
         ),
-        run_config=RunConfig(name="ray", storage_path=plan.folder, failure_config=FailureConfig(max_failures=RESTARTS)),
+        run_config=RunConfig(
+            name="ray",
+            storage_path=plan.folder,
+            failure_config=FailureConfig(max_failures=RESTARTS),
+        ),
     )
     try:
         with _following(plan, workers, on_progress), unwrapped_errors():
@@ -114,7 +120,9 @@ def run_ddp(plan: Plan, workers: int, meet: str | None, on_progress: OnProgress)
     except SystemExit:  # how Ray Train ends after Ctrl-C
         raise KeyboardInterrupt from None
     except TrainingFailedError as error:
-        raise VistarayError(f"Training failed {RESTARTS + 1} times. The last time: {error}") from None
+        raise VistarayError(
+            f"Training failed {RESTARTS + 1} times. The last time: {error}"
+        ) from None
     if outcome is None:
         raise KeyboardInterrupt
     if isinstance(outcome, VistarayError):

@@ -15,7 +15,9 @@ from vistaray.pipelines.training.request import Request
 READ_PHOTOS, READ_REMOTE_PHOTOS, READ_BYTES = 20_000, 500, 1 << 30
 
 
-def _content_keys(request: Request, addresses: list[str], failures: Failures) -> tuple[dict[str, str], int]:
+def _content_keys(
+    request: Request, addresses: list[str], failures: Failures
+) -> tuple[dict[str, str], int]:
     """Keys for the reachable photos, and how many of them are known by address only."""
     stamps = survey(addresses, request.reading, failures)
     keys = remembered_keys(request.store, stamps)
@@ -33,8 +35,12 @@ def _content_keys(request: Request, addresses: list[str], failures: Failures) ->
         return storage.digest(data)
 
     sample = unknown[: READ_REMOTE_PHOTOS if any("://" in a for a in unknown) else READ_PHOTOS]
-    found = {address: address for address in unknown} | dict(zip(sample, photos.each(check, sample, 4), strict=True))
-    failures.add([(address, str(key)) for address, key in found.items() if not isinstance(key, str)])
+    found = {address: address for address in unknown} | dict(
+        zip(sample, photos.each(check, sample, 4), strict=True)
+    )
+    failures.add(
+        [(address, str(key)) for address, key in found.items() if not isinstance(key, str)]
+    )
     keys |= {address: key for address, key in found.items() if isinstance(key, str)}
     return keys, sum(address == key for address, key in keys.items())
 
@@ -48,7 +54,9 @@ def dry_run(request: Request) -> dict[str, Any]:
     if failures.too_many(request.reading.max_unreadable):
         note("That is more than --max-unreadable allows, so training would stop.")
     if unread:
-        note(f"{unread:,} photos were found but not read, so copies among them would go unnoticed here.")
+        note(
+            f"{unread:,} photos were found but not read, so copies among them would go unnoticed here."
+        )
     known = keys | {address: address for address in failures.reasons}
     sides = splits.assign(rows, known)
     train = [row for row, side in zip(rows, sides, strict=True) if side == "train"]
@@ -63,4 +71,7 @@ def dry_run(request: Request) -> dict[str, Any]:
         targets.class_numbers(rows, targets.classes_of(train))
         return report
     trained, _ = links.divide(groups, sides, request.config.held_out_links)
-    return report | {"tags": len(targets.common_tags(train, request.config.max_tags)), "links": links.counts(trained)}
+    return report | {
+        "tags": len(targets.common_tags(train, request.config.max_tags)),
+        "links": links.counts(trained),
+    }

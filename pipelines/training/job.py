@@ -59,15 +59,21 @@ class Job(ExitStack):
             self.capacity = self.cluster.start()
             self.share = self.capacity.share(request.workers, request.gpus_per_worker)
             self.tracker = Tracker(request.store)
-            with self.tracker.client() as client:  # find an MLflow that is down before the long part
+            with (
+                self.tracker.client() as client
+            ):  # find an MLflow that is down before the long part
                 client.search_experiments(max_results=1)
         self.prepared = self.prepare(request.config)
         self.data = self.shipped(self.prepared)
 
-        described = json.dumps([checkpoints.FORMAT, request.name, dataclasses.asdict(request.config), *self.purpose])
+        described = json.dumps(
+            [checkpoints.FORMAT, request.name, dataclasses.asdict(request.config), *self.purpose]
+        )
         self.key = self._claim(storage.digest(described, self.prepared.identity)[:16], stack)
         self.folder = f"{request.store}/runs/{self.key}"
-        self.meet = stack.enter_context(tempfile.TemporaryDirectory()) if self.capacity.fixed else None
+        self.meet = (
+            stack.enter_context(tempfile.TemporaryDirectory()) if self.capacity.fixed else None
+        )
         stack.callback(self._unstage)
         self.run = stack.enter_context(self._tracked())
 
@@ -121,15 +127,26 @@ class Job(ExitStack):
 
     def plan(self, config: Any, name: str, share: Share | None = None, test: bool = False) -> Plan:
         splits = ("valid", "test") if test else ("valid",)
-        return Plan(config, self.data, f"{self.folder}/{name}", self.key, share or self.share, splits)
+        return Plan(
+            config, self.data, f"{self.folder}/{name}", self.key, share or self.share, splits
+        )
 
     def train(self, plan: Plan, run: Run | None = None) -> Trained:
         """On Ray Train, with a progress bar, and curves logged to `run` as they come."""
         with Bar("Training", 1, "steps") as bar:
 
             def show(progress: dict[str, Any]) -> None:
-                history, metric, bar.total = progress["history"], plan.config.metric, progress["steps"]
-                bar.update(progress["step"], f"epoch {len(history)}, valid {metric} {history[-1][metric]:.3f}" if history else "")
+                history, metric, bar.total = (
+                    progress["history"],
+                    plan.config.metric,
+                    progress["steps"],
+                )
+                bar.update(
+                    progress["step"],
+                    f"epoch {len(history)}, valid {metric} {history[-1][metric]:.3f}"
+                    if history
+                    else "",
+                )
                 if run:
                     run.log_curves(history, patient=True)
 
@@ -138,7 +155,10 @@ class Job(ExitStack):
     def publish(self, plan: Plan, trained: Trained) -> dict[str, Any]:
         """Log and register a trained model. Returns the keys that `train` and `tune` share."""
         prepared, request = self.prepared, self.request
-        weights = {name: value.numpy() for name, value in checkpoints.load(plan.folder)[1]["network"].items()}
+        weights = {
+            name: value.numpy()
+            for name, value in checkpoints.load(plan.folder)[1]["network"].items()
+        }
         bundle = dataclasses.replace(prepared.bundle, config=plan.config, weights=weights)
         split = "test" if trained.scores["test"] else "valid"
         facts = {
@@ -146,14 +166,25 @@ class Job(ExitStack):
             "data_fingerprint": prepared.fingerprint,
             "code_version": models.code_version(),
         }
-        facts |= {f"{s}_{k}": v for s, held in trained.scores.items() for k, v in held.items() if "/" not in k}
-        with self.watch.stage("register"), tempfile.TemporaryDirectory(prefix="vistaray-") as scratch:
+        facts |= {
+            f"{s}_{k}": v
+            for s, held in trained.scores.items()
+            for k, v in held.items()
+            if "/" not in k
+        }
+        with (
+            self.watch.stage("register"),
+            tempfile.TemporaryDirectory(prefix="vistaray-") as scratch,
+        ):
             models.save_model(bundle, f"{scratch}/model")
             os.mkdir(logged := f"{scratch}/logged")
             self._describe(bundle, trained, split, logged)
             try:
                 self.run.log_curves(trained.history)
-                self.run.log_scores(trained.scores, {"best_epoch": str(trained.best_epoch), "rank_nodes": " ".join(trained.nodes)})
+                self.run.log_scores(
+                    trained.scores,
+                    {"best_epoch": str(trained.best_epoch), "rank_nodes": " ".join(trained.nodes)},
+                )
                 self.run.log_folder(logged)
                 number, alias = models.register(self.run, f"{scratch}/model", request.name, facts)
             except TrackingError as error:

@@ -87,7 +87,9 @@ class Loop:
             self._finite(float(weight.detach().sum()))
         scores = self.task.ranks.agree(self.task.validate(self.network.eval()))
         if config.metric not in scores:
-            raise InputError(f"Setting metric={config.metric}: this table gives only {', '.join(scores)}.")
+            raise InputError(
+                f"Setting metric={config.metric}: this table gives only {', '.join(scores)}."
+            )
         state.history.append({"epoch": len(state.history) + 1, "train_loss": state.loss} | scores)
         state.loss = 0.0
         best = state.history[state.best_epoch - 1][config.metric]
@@ -99,7 +101,9 @@ class Loop:
         self.saved_at = time.monotonic()
         if self.leads:
             network, optimizer = self.network.state_dict(), self.learner.optimizer_state()
-            checkpoints.save(self.folder, self.state, network=network, optimizer=optimizer, best=self.best)
+            checkpoints.save(
+                self.folder, self.state, network=network, optimizer=optimizer, best=self.best
+            )
 
     def _report(self) -> None:
         """To the caller, or else to a file that the driver follows from wherever it runs."""

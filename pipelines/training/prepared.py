@@ -6,19 +6,25 @@ from typing import Any
 
 import numpy as np
 
-from vistaray.models.config import NO_BACKBONE
 from vistaray.models.encoders.frozen import Frozen
-from vistaray.models.encoders.photo import REGIONS, download_backbone, no_backbone
-from vistaray.models.errors import InputError
 from vistaray.pipelines.bundle import Bundle
 from vistaray.pipelines.features.store import Column, Selection, as_keys
-from vistaray.pipelines.inputs import photos, splits
-from vistaray.pipelines.inputs.tables import Reading, Row
+from vistaray.pipelines.inputs import splits
+from vistaray.pipelines.inputs.tables import Row
 from vistaray.pipelines.storage import digest
 
 # Settings that shape the prepared data. Runs that differ in any other can share it.
 DATA_SETTINGS = (
-    *("backbone", "image_size", "half_precision", "reader", "text_encoders", "glove", "word_size", "vocabulary_size"),
+    *(
+        "backbone",
+        "image_size",
+        "half_precision",
+        "reader",
+        "text_encoders",
+        "glove",
+        "word_size",
+        "vocabulary_size",
+    ),
     *("max_sentences", "max_words", "max_photos", "mean_photo", "hierarchy"),
     *("embedder", "max_tags", "tag_encoder", "held_out_links"),
 )
@@ -37,7 +43,9 @@ class Prepared:
     def identity(self) -> str:
         """The fingerprint, plus every encoder and pretrained weight that training starts from."""
         initial = [np.ascontiguousarray(a).data for a in getattr(self.data, "initial", {}).values()]
-        return digest(self.fingerprint, *(s.column.folder for s in self.features.values()), *initial)
+        return digest(
+            self.fingerprint, *(s.column.folder for s in self.features.values()), *initial
+        )
 
 
 def photo_selection(store: str, backbone: Frozen, output: str, keys: Sequence[str]) -> Selection:
@@ -50,7 +58,8 @@ def describe(
 ) -> tuple[str, np.ndarray, dict[str, Any]]:
     """The rows' fingerprint, the identities of those that a model will see, and their counts."""
     lines = (
-        repr((r.id, r.text, [keys.get(p) for p in r.photos], r.labels, r.tags, r.group)) for r in rows
+        repr((r.id, r.text, [keys.get(p) for p in r.photos], r.labels, r.tags, r.group))
+        for r in rows
     )
     fingerprint = digest(*map(digest, lines), sides.tobytes(), *more)
     seen = np.unique(splits.identities(rows, keys)[sides != "test"])

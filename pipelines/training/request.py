@@ -24,7 +24,9 @@ class Request:
 
     def __post_init__(self) -> None:
         if not re.fullmatch(r"\w[\w. -]{0,200}", self.name):
-            raise InputError(f"--name {self.name!r} may hold only letters, digits, spaces and . _ -")
+            raise InputError(
+                f"--name {self.name!r} may hold only letters, digits, spaces and . _ -"
+            )
         if self.links is not None and self.link_by:
             raise InputError("Give --links or --link-by, not both.")
         if self.config.model != "dman" and (self.links is not None or self.link_by):

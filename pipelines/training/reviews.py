@@ -41,12 +41,16 @@ def _mean_photo(named: str | None, backbone: Frozen, first_address: str) -> np.n
         raise InputError(f"Setting mean_photo: {path} is {error}.") from None
 
 
-def prepare_reviews(request: Request, rows: list[Row], cluster: Cluster, watch: Stopwatch) -> Prepared:
+def prepare_reviews(
+    request: Request, rows: list[Row], cluster: Cluster, watch: Stopwatch
+) -> Prepared:
     config, store = request.config, request.store
     addresses = [address for row in rows for address in row.photos]
     with watch.stage("load"):
         names = () if config.reader == "words" else config.text_encoders
-        encoders = [download_text_encoder(name, config.max_words, config.half_precision) for name in names]
+        encoders = [
+            download_text_encoder(name, config.max_words, config.half_precision) for name in names
+        ]
         backbone = None
         if addresses:
             backbone = choose_backbone(config, addresses, WHOLE, request.reading)
@@ -65,8 +69,12 @@ def prepare_reviews(request: Request, rows: list[Row], cluster: Cluster, watch: 
         classes = targets.classes_of([rows[place] for place in parts["train"]])
         sentences = Sentences.of([row.text for row in rows], config)
         vocabulary = sentences.vocabulary(parts["train"])
-        photo_keys, photo_lists = numbered((keys[p] for p in row.photos if p in keys) for row in rows)
-        features = {"photos": photo_selection(store, backbone, WHOLE, photo_keys)} if backbone else {}
+        photo_keys, photo_lists = numbered(
+            (keys[p] for p in row.photos if p in keys) for row in rows
+        )
+        features = (
+            {"photos": photo_selection(store, backbone, WHOLE, photo_keys)} if backbone else {}
+        )
         initial, tokens = {}, None
         if config.reader == "frozen":
             stored = encode_sentences(sentences.distinct, encoders, store, cluster)
@@ -78,12 +86,16 @@ def prepare_reviews(request: Request, rows: list[Row], cluster: Cluster, watch: 
             if config.glove:
                 initial["reader.words.weight"] = read_glove(config.glove, vocabulary)
             else:
-                note("Without GloVe, word vectors start at random, unlike the paper's. Use --set glove=FILE.")
+                note(
+                    "Without GloVe, word vectors start at random, unlike the paper's. Use --set glove=FILE."
+                )
             if backbone:
                 initial["mean_photo"] = _mean_photo(config.mean_photo, backbone, addresses[0])
         terms = sentences.terms({term: number for number, term in enumerate(vocabulary)}, tokens)
         if cut := sentences.reviews_cut(encoders):
-            note(f"{cut:,} review(s) were cut to max_sentences={config.max_sentences} of max_words={config.max_words}.")
+            note(
+                f"{cut:,} review(s) were cut to max_sentences={config.max_sentences} of max_words={config.max_words}."
+            )
 
     vectors = initial.get("reader.words.weight")
     shape = Shape(
@@ -97,7 +109,9 @@ def prepare_reviews(request: Request, rows: list[Row], cluster: Cluster, watch: 
     )
     inputs = Reviews(sentences.of_review, terms, photo_lists)
     groups = np.array([row.group for row in rows])
-    data = LabelledReviews(shape, inputs, targets.class_numbers(rows, classes), parts, groups, initial)
+    data = LabelledReviews(
+        shape, inputs, targets.class_numbers(rows, classes), parts, groups, initial
+    )
     fingerprint, seen, report = describe(rows, sides, keys)
     report |= {"photos": encoded.counts, "text": {"reviews_cut": cut}}
     bundle = Bundle(config, shape, backbone, seen, encoders, vocabulary)

@@ -33,7 +33,9 @@ def prepare_photos(
         backbone = choose_backbone(config, addresses, REGIONS, request.reading)
         reads_tags = config.tag_encoder and config.embedder == "sharp"
         encoders = [download_text_encoder(config.tag_encoder, TAG_TOKENS)] if reads_tags else []
-    outputs = [REGIONS, WHOLE] if config.embedder != "paper" and backbone.spec["size"] else [REGIONS]
+    outputs = (
+        [REGIONS, WHOLE] if config.embedder != "paper" and backbone.spec["size"] else [REGIONS]
+    )
     with watch.stage("extract"):
         encoded = encode_photos(addresses, backbone, outputs, store, cluster, request.reading)
     keys = encoded.keys
@@ -55,7 +57,9 @@ def prepare_photos(
         tags, labels = targets.common_tags(train, config.max_tags), label_names(train)
         trained, held_out = links.divide(groups, sides, config.held_out_links)
         photo_keys, photos = numbered([keys[row.photos[0]]] for row in rows)
-        features = {output: photo_selection(store, backbone, output, photo_keys) for output in outputs}
+        features = {
+            output: photo_selection(store, backbone, output, photo_keys) for output in outputs
+        }
         if encoders:
             (features["meanings"],) = encode_sentences(tags, encoders, store, cluster)
 

@@ -2,7 +2,12 @@
 
 from typing import Any
 
-from optuna.distributions import BaseDistribution, CategoricalDistribution, FloatDistribution, IntDistribution
+from optuna.distributions import (
+    BaseDistribution,
+    CategoricalDistribution,
+    FloatDistribution,
+    IntDistribution,
+)
 
 from vistaray.models.errors import InputError
 from vistaray.pipelines.inputs.settings import changed, read_yaml
@@ -13,7 +18,11 @@ def built_in(config: Any) -> dict[str, Any]:
     """Centred on the config's own values, so that it suits every preset."""
 
     def around(value: float, factor: float) -> dict[str, Any]:
-        return {"low": value / factor, "high": value * factor, "log": True} if value else {"low": 0, "high": 0}
+        return (
+            {"low": value / factor, "high": value * factor, "log": True}
+            if value
+            else {"low": 0, "high": 0}
+        )
 
     def sizes(value: int) -> list[int]:
         return sorted({max(1, value // 2), value, 2 * value})
@@ -48,7 +57,9 @@ def _distribution(config: Any, key: str, given: Any) -> BaseDistribution:
                 return kind(low, high, log=bool(given.get("log")))
             except ValueError as error:
                 raise InputError(f"--space, {key}: {error}") from None
-    raise InputError(f"--space, {key}: write a list of choices, or {{low: A, high: B}} with an optional log: true.")
+    raise InputError(
+        f"--space, {key}: write a list of choices, or {{low: A, high: B}} with an optional log: true."
+    )
 
 
 def search_space(config: Any, source: Any, fixed: set[str]) -> dict[str, BaseDistribution]:
@@ -61,5 +72,7 @@ def search_space(config: Any, source: Any, fixed: set[str]) -> dict[str, BaseDis
         raise InputError("There is no setting left to search. Name some in --space.")
     for key in given:
         if key in (*DATA_SETTINGS, "metric"):
-            raise InputError(f"--space, {key}: all trials share their data and metric. Give it with --set.")
+            raise InputError(
+                f"--space, {key}: all trials share their data and metric. Give it with --set."
+            )
     return {key: _distribution(config, key, value) for key, value in given.items()}

@@ -35,12 +35,18 @@ class _Scheduler(ASHAScheduler):
             trial: Any = SimpleNamespace(trial_id=f"past-{past.number}")
             self.on_trial_add(None, trial)
             for scores in past.history if past.status != "running" else ():
-                super().on_trial_result(None, trial, {"epoch": scores["epoch"], "merit": ledger.merit(scores)})
+                super().on_trial_result(
+                    None, trial, {"epoch": scores["epoch"], "merit": ledger.merit(scores)}
+                )
 
     def on_trial_result(self, controller: Any, trial: Any, result: dict[str, Any]) -> str:  # type: ignore[override]
         decision = super().on_trial_result(controller, trial, result)
         # The preset always runs in full: it is what the others have to beat.
-        return self.CONTINUE if trial.config["number"] == 0 and result["epoch"] < LAST_EPOCH else decision
+        return (
+            self.CONTINUE
+            if trial.config["number"] == 0 and result["epoch"] < LAST_EPOCH
+            else decision
+        )
 
 
 class Sweep(tune.Callback):
@@ -62,37 +68,61 @@ class Sweep(tune.Callback):
     def study(self) -> optuna.Study:
         """Built from the ledger each time, so that it is the same after a restart."""
         seed = (self.config.seed + len(self.ledger.trials)) % 2**32
-        study = optuna.create_study(direction="maximize", sampler=optuna.samplers.TPESampler(n_startup_trials=5, seed=seed))
+        study = optuna.create_study(
+            direction="maximize", sampler=optuna.samplers.TPESampler(n_startup_trials=5, seed=seed)
+        )
         for trial in self.ledger.trials:
             if trial.status in ("finished", "stopped") and (trial.history or trial.scores):
                 with suppress(ValueError):  # the preset may lie outside a user's space
                     value = self.ledger.standing(trial)
-                    study.add_trial(optuna.trial.create_trial(params=trial.settings, distributions=self.space, value=value))
+                    study.add_trial(
+                        optuna.trial.create_trial(
+                            params=trial.settings, distributions=self.space, value=value
+                        )
+                    )
         return study
 
     def plan(self, trial: Trial, **options: Any) -> Plan:
-        return self.job.plan(changed(self.config, trial.settings), f"trial-{trial.number}", **options)
+        return self.job.plan(
+            changed(self.config, trial.settings), f"trial-{trial.number}", **options
+        )
 
     def suggest(self, trial_id: str) -> dict[str, Any]:
         trials = self.ledger.trials
         if self.waiting:
             trial = self.waiting.pop(0)
         else:
-            settings = self.study().ask(self.space).params if trials else {k: getattr(self.config, k) for k in self.space}
+            settings = (
+                self.study().ask(self.space).params
+                if trials
+                else {k: getattr(self.config, k) for k in self.space}
+            )
             trials.append(trial := Trial(len(trials), settings))
             self.ledger.save()
         plan = self.plan(trial, share=self.share)
-        return {"number": trial.number, "plan": plan, "metric": self.ledger.metric, "workers": self.job.request.workers, "meet": self.job.meet}
+        return {
+            "number": trial.number,
+            "plan": plan,
+            "metric": self.ledger.metric,
+            "workers": self.job.request.workers,
+            "meet": self.job.meet,
+        }
 
     def run(self, count: int, max_concurrent: int | None, seconds: float | None) -> Trial:
         """Bring the sweep to `count` trials, and return the best."""
         job, workers = self.job, self.job.request.workers
         ended = len(self.ledger.trials) - len(self.waiting)
         slots = job.capacity.gpus / job.share.gpus if job.share.gpus else job.capacity.cpus
-        at_once = max(1, min(max_concurrent or DEFAULT_CONCURRENT, int(slots // workers), count - ended))
+        at_once = max(
+            1, min(max_concurrent or DEFAULT_CONCURRENT, int(slots // workers), count - ended)
+        )
         self.share = job.capacity.share(workers, job.share.gpus, at_once)
         # A trial that only starts a Ray Train run holds no CPU, or its workers could wait for ever.
-        held = {"CPU": self.share.cpus, "GPU": self.share.gpus} if workers == 1 else {"memory": 1 << 26}
+        held = (
+            {"CPU": self.share.cpus, "GPU": self.share.gpus}
+            if workers == 1
+            else {"memory": 1 << 26}
+        )
         hush()
         with Bar("Sweep", count, "trials") as self.bar:
             if count > ended:
@@ -115,7 +145,9 @@ class Sweep(tune.Callback):
         for trial in self.ledger.trials:
             if trial.status == "running":
                 self._end(trial, "stopped")
-        best = self.ledger.best() or next((t for t in self.ledger.trials if t.status != "failed"), None)
+        best = self.ledger.best() or next(
+            (t for t in self.ledger.trials if t.status != "failed"), None
+        )
         if best is None and self.ledger.trials:
             error = self.ledger.trials[0].error
             storage.remove(self.ledger.path)
@@ -127,12 +159,17 @@ class Sweep(tune.Callback):
         with suppress(TrackingError, OSError):
             if trial.number not in self.runs:
                 tags = {"mlflow.parentRunId": self.job.run.id}
-                self.runs[trial.number] = self.job.tracker.start(f"trial {trial.number}", trial.settings, tags, trial.run_id)
+                self.runs[trial.number] = self.job.tracker.start(
+                    f"trial {trial.number}", trial.settings, tags, trial.run_id
+                )
                 trial.run_id = self.runs[trial.number].id
             run = self.runs[trial.number]
             run.log_curves(trial.history, patient=True)
             if status:
-                run.log_scores({"valid": trial.scores}, {"outcome": status} | ({"error": trial.error[:2000]} if trial.error else {}))
+                run.log_scores(
+                    {"valid": trial.scores},
+                    {"outcome": status} | ({"error": trial.error[:2000]} if trial.error else {}),
+                )
                 run.end({"finished": "FINISHED", "stopped": "KILLED", "failed": "FAILED"}[status])
 
     def _end(self, trial: Trial, status: str) -> None:
@@ -146,13 +183,19 @@ class Sweep(tune.Callback):
             for other in ended:
                 if other is not best:
                     storage.remove(f"{self.job.folder}/trial-{other.number}")
-        detail = f"best valid {self.ledger.metric} {best.scores[self.ledger.metric]:.4f}" if best and best.scores else ""
+        detail = (
+            f"best valid {self.ledger.metric} {best.scores[self.ledger.metric]:.4f}"
+            if best and best.scores
+            else ""
+        )
         self.bar.update(len(ended), detail)
 
     def on_trial_start(self, iteration: int, trials: Any, trial: Any, **info: Any) -> None:
         self.began[trial.config["number"]] = time.time()
 
-    def on_trial_result(self, iteration: int, trials: Any, trial: Any, result: dict[str, Any], **info: Any) -> None:  # type: ignore[override]
+    def on_trial_result(
+        self, iteration: int, trials: Any, trial: Any, result: dict[str, Any], **info: Any
+    ) -> None:  # type: ignore[override]
         mine, news = self.ledger.trials[trial.config["number"]], json.loads(result["news"])
         mine.history, mine.scores = news["history"], news.get("scores", {})
         mine.start_seconds = round(max(0.0, news["ready"] - self.began[mine.number]), 2)

@@ -28,7 +28,10 @@ def log_sweep(sweep: Sweep) -> list[dict[str, Any]]:
         for trial in ledger.trials
     ]
     with tempfile.TemporaryDirectory(prefix="vistaray-") as folder:
-        flat = [{key: value for key, value in row.items() if key != "config"} | row["config"] for row in rows]
+        flat = [
+            {key: value for key, value in row.items() if key != "config"} | row["config"]
+            for row in rows
+        ]
         if flat:
             writer_for(f"{folder}/trials.csv")([flat], pa.schema(dict.fromkeys(flat[0], pa.null())))
         study, importance = sweep.study(), dict.fromkeys(sweep.space, 0.0)
@@ -36,6 +39,11 @@ def log_sweep(sweep: Sweep) -> list[dict[str, Any]]:
             evaluator = optuna.importance.FanovaImportanceEvaluator(seed=0)
             importance |= optuna.importance.get_param_importances(study, evaluator=evaluator)
         title = f"Which settings mattered, over {len(study.trials)} trials"
-        plots.bars(importance, f"Share of the variance in valid {metric} (fANOVA)", title, f"{folder}/importance.png")
+        plots.bars(
+            importance,
+            f"Share of the variance in valid {metric} (fANOVA)",
+            title,
+            f"{folder}/importance.png",
+        )
         sweep.job.run.log_folder(folder)
     return rows

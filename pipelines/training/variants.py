@@ -13,9 +13,16 @@ def _reviews(config: Any, photos: bool) -> Variants:
     if config.reader == "words":
         flat, han = {"hierarchy": False, "attention": "none"}, {"attention": "text"}
         bases: Variants = {"BiGRU": flat, "HAN": han}
-        ladder = {"BiGRU": flat, "+ hierarchy": {"attention": "none"}, "+ text attention (HAN)": han}
+        ladder = {
+            "BiGRU": flat,
+            "+ hierarchy": {"attention": "none"},
+            "+ text attention (HAN)": han,
+        }
     else:
-        bases = {"Mean of sentences": {"attention": "none"}, "Text attention": {"attention": "text"}}
+        bases = {
+            "Mean of sentences": {"attention": "none"},
+            "Text attention": {"attention": "text"},
+        }
         ladder = dict(bases)
     variants = {name: settings | no_photos for name, settings in ladder.items()}
     if photos:
@@ -23,7 +30,10 @@ def _reviews(config: Any, photos: bool) -> Variants:
         if config.photo_path == "gate":
             variants["+ gated photo path"] = {}
         for name, settings in bases.items():
-            variants |= {f"{name} + {pool}-pooled photos": settings | {"photo_path": pool} for pool in ("average", "max")}
+            variants |= {
+                f"{name} + {pool}-pooled photos": settings | {"photo_path": pool}
+                for pool in ("average", "max")
+            }
         variants["Control: shuffled photos"] = {"shuffle_photos": True}
     return variants | {PLAIN: {}}
 

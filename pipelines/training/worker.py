@@ -8,7 +8,7 @@ from typing import Any
 import ray
 import torch
 
-from vistaray.models.devices import best_device, CPU
+from vistaray.models.devices import CPU, best_device
 from vistaray.models.dman.task import DmanTask
 from vistaray.models.errors import VistarayError
 from vistaray.models.metrics import Scores
@@ -45,7 +45,9 @@ def staging_folder(job: str) -> str:
 def staged_data(plan: Plan) -> Any:
     """The task's data, with its features memory-mapped from this node's copy."""
     data, selections = ray.get(plan.data)
-    features = {name: chosen.staged(staging_folder(plan.job)) for name, chosen in selections.items()}
+    features = {
+        name: chosen.staged(staging_folder(plan.job)) for name, chosen in selections.items()
+    }
     if plan.config.model == "dman":
         return replace(data, features=features)
     return replace(data, inputs=replace(data.inputs, features=features))
@@ -53,7 +55,9 @@ def staged_data(plan: Plan) -> Any:
 
 def _task(plan: Plan) -> Task:
     kind = DmanTask if plan.config.model == "dman" else VistaNetTask
-    return kind(plan.config, staged_data(plan), best_device() if plan.share.gpus else CPU, Ranks.current())
+    return kind(
+        plan.config, staged_data(plan), best_device() if plan.share.gpus else CPU, Ranks.current()
+    )
 
 
 def work(plan: Plan, on_progress: OnProgress | None = None) -> Trained | VistarayError:
@@ -66,10 +70,14 @@ def work(plan: Plan, on_progress: OnProgress | None = None) -> Trained | Vistara
         state = loop.run()
     except VistarayError as error:
         return error
-    scored = {name: task.evaluate(loop.network, name) for name in plan.splits if len(task.splits[name])}
+    scored = {
+        name: task.evaluate(loop.network, name) for name in plan.splits if len(task.splits[name])
+    }
     return Trained(
         scores={name: scored[name][0] if name in scored else {} for name in plan.splits},
-        outputs={name: outputs for name, (_, outputs) in scored.items()} if "test" in plan.splits else {},
+        outputs={name: outputs for name, (_, outputs) in scored.items()}
+        if "test" in plan.splits
+        else {},
         history=state.history,
         best_epoch=state.best_epoch,
         nodes=task.ranks.collect(ray.get_runtime_context().get_node_id()),

@@ -28,17 +28,23 @@ def data():
         photos=np.arange(24),
         tags=Ragged.of(rng.choice(5, rng.integers(4), replace=False) for _ in range(24)),
         labels=Ragged.of([rng.integers(2)] for _ in range(24)),
-        links=Links.of(Ragged.of(rng.choice(17, 2, replace=False) for _ in range(14)), np.arange(24) < 20),
+        links=Links.of(
+            Ragged.of(rng.choice(17, 2, replace=False) for _ in range(14)), np.arange(24) < 20
+        ),
         held_out=NO_PAIRS,
         splits={"train": np.arange(20), "valid": np.arange(20, 24)},
-        features={name: rng.normal(size=size).astype(np.float16) for name, size in features.items()},
+        features={
+            name: rng.normal(size=size).astype(np.float16) for name, size in features.items()
+        },
     )
 
 
 def literal_y(embedder, regions):
     confidences = []
     for k in range(embedder.width):
-        z = torch.stack([torch.tanh(embedder.score.weight[k] @ r + embedder.score.bias[k]) for r in regions])
+        z = torch.stack(
+            [torch.tanh(embedder.score.weight[k] @ r + embedder.score.bias[k]) for r in regions]
+        )
         u = sum(a * r for a, r in zip(torch.softmax(z, 0), regions, strict=True))
         for depth, layer in enumerate(embedder.stack):
             u = (torch.relu(u) if depth else u) @ layer.weight[k] + layer.bias[k, 0]
@@ -52,7 +58,9 @@ def test_the_papers_loss_and_gradients_match_a_pass_for_each_branch(data):
     for weight in network.embedder.parameters():
         weight.data.normal_(0, 0.7)
     step = task.batches(0)[0]
-    triplets = Triplets.draw(step.anchors, step.partners, data.links, 3, np.random.default_rng(step.seed))
+    triplets = Triplets.draw(
+        step.anchors, step.partners, data.links, 3, np.random.default_rng(step.seed)
+    )
     assert (step.partners < 0).any() and len(triplets.rows)
 
     def y(photo):
@@ -63,11 +71,18 @@ def test_the_papers_loss_and_gradients_match_a_pass_for_each_branch(data):
         for a, p, n in triplets.photos[triplets.rows]
     ]
     tags = torch.tensor(data.tags.flags(5))
-    errors = [-(10 * tags[a] * y(a).log() + (1 - tags[a]) * (1 - y(a)).log()).sum() for a in step.anchors]
-    slow, fast = torch.stack(hinges).mean() + 0.3 * torch.stack(errors).mean(), task.loss(network, step)
+    errors = [
+        -(10 * tags[a] * y(a).log() + (1 - tags[a]) * (1 - y(a)).log()).sum() for a in step.anchors
+    ]
+    slow, fast = (
+        torch.stack(hinges).mean() + 0.3 * torch.stack(errors).mean(),
+        task.loss(network, step),
+    )
     torch.testing.assert_close(fast, slow)
     weights = [*network.embedder.parameters()]
-    for ours, theirs in zip(*(torch.autograd.grad(loss, weights) for loss in (fast, slow)), strict=True):
+    for ours, theirs in zip(
+        *(torch.autograd.grad(loss, weights) for loss in (fast, slow)), strict=True
+    ):
         torch.testing.assert_close(ours, theirs)
 
 
@@ -86,24 +101,38 @@ def trained(data, **settings):
     return task, learner.network
 
 
-@pytest.mark.parametrize("settings", [{}, PAPER | SMALL, {"attention": False}, {"embedder": "cca"}, {"embedder": "plain"}])
+@pytest.mark.parametrize(
+    "settings",
+    [{}, PAPER | SMALL, {"attention": False}, {"embedder": "cca"}, {"embedder": "plain"}],
+)
 def test_a_prediction_does_not_depend_on_batch_mates(data, settings):
     task, network = trained(data, **settings)
     together = network.outcome(task._run(network, np.arange(24)))
     for row in (0, 7, 23):
-        for alone, whole in zip(network.outcome(task._run(network, np.array([row]))), together, strict=True):
+        for alone, whole in zip(
+            network.outcome(task._run(network, np.array([row]))), together, strict=True
+        ):
             torch.testing.assert_close(alone[0], whole[row])
 
 
 def test_labels_never_reach_the_embedding(data):
     flipped = replace(data, labels=Ragged(data.labels.offsets, 1 - data.labels.values))
     (_, one), (_, other) = trained(data, dropout=0.2), trained(flipped, dropout=0.2)
-    torch.testing.assert_close(one.embedder.state_dict(), other.embedder.state_dict(), rtol=0, atol=0)
+    torch.testing.assert_close(
+        one.embedder.state_dict(), other.embedder.state_dict(), rtol=0, atol=0
+    )
     assert not torch.equal(one.classifier.attend.weight, other.classifier.attend.weight)
 
 
 def test_a_photos_own_tags_change_its_labels_only(data):
     task, network = trained(data)
-    with_tags, without = (network.outcome(network(*task._pixels(np.arange(4)), torch.full((4, 5), on) * torch.eye(5)[0])) for on in (1.0, 0.0))
-    assert torch.equal(with_tags.embedding, without.embedding) and torch.equal(with_tags.tags, without.tags)
+    with_tags, without = (
+        network.outcome(
+            network(*task._pixels(np.arange(4)), torch.full((4, 5), on) * torch.eye(5)[0])
+        )
+        for on in (1.0, 0.0)
+    )
+    assert torch.equal(with_tags.embedding, without.embedding) and torch.equal(
+        with_tags.tags, without.tags
+    )
     assert not torch.equal(with_tags.labels, without.labels)

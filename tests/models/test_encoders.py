@@ -12,7 +12,11 @@ from vistaray.models.encoders.text import TextEncoder, download_text_encoder
 
 @pytest.mark.parametrize(
     ("name", "size", "whole", "regions"),
-    [("vgg16", 224, 4096, (49, 512)), ("vit_tiny_patch16_224", 64, 384, (16, 192)), ("resnet18", 64, 512, (4, 512))],
+    [
+        ("vgg16", 224, 4096, (49, 512)),
+        ("vit_tiny_patch16_224", 64, 384, (16, 192)),
+        ("resnet18", 64, 512, (4, 512)),
+    ],
 )
 def test_photo_features_match_the_plain_timm_model(name, size, whole, regions):
     frozen = download_backbone(name, size, pretrained=False)
@@ -20,12 +24,16 @@ def test_photo_features_match_the_plain_timm_model(name, size, whole, regions):
     found = PhotoEncoder(frozen, [WHOLE, REGIONS], CPU)([*pixels])
     assert found[WHOLE].shape == (2, whole) and found[REGIONS].shape == (2, *regions)
 
-    plain = timm.create_model(name, num_classes=0, **({"img_size": size} if "vit" in name else {})).eval()
+    plain = timm.create_model(
+        name, num_classes=0, **({"img_size": size} if "vit" in name else {})
+    ).eval()
     plain.load_state_dict({key: torch.tensor(array) for key, array in frozen.weights.items()})
     x = (pixels / 255 - frozen.spec["mean"]) / frozen.spec["std"]
     with torch.no_grad():
         expected = plain(torch.tensor(x).float().permute(0, 3, 1, 2)).numpy()
-    np.testing.assert_allclose(found[WHOLE][:, : expected.shape[1]], expected, atol=2e-3 * abs(expected).max())
+    np.testing.assert_allclose(
+        found[WHOLE][:, : expected.shape[1]], expected, atol=2e-3 * abs(expected).max()
+    )
 
 
 def test_the_key_follows_the_weights_and_the_preprocessing():
@@ -39,8 +47,13 @@ def test_the_key_follows_the_weights_and_the_preprocessing():
 def test_sentence_features_match_transformers_one_sentence_at_a_time():
     sentences = ["Good.", "", "The soup was cold and the waiter never came back to ask.", "很好吃"]
     found = TextEncoder(download_text_encoder(MINILM, 32), CPU)(sentences)
-    tokenizer, model = AutoTokenizer.from_pretrained(MINILM), AutoModel.from_pretrained(MINILM, use_kernels=False)
+    tokenizer, model = (
+        AutoTokenizer.from_pretrained(MINILM),
+        AutoModel.from_pretrained(MINILM, use_kernels=False),
+    )
     for sentence, ours in zip(sentences, found, strict=True):
         with torch.no_grad():
-            layers = model(**tokenizer(sentence, return_tensors="pt"), output_hidden_states=True).hidden_states
+            layers = model(
+                **tokenizer(sentence, return_tensors="pt"), output_hidden_states=True
+            ).hidden_states
         np.testing.assert_allclose(ours, torch.cat([layers[6], layers[4]], 2)[0].mean(0), atol=5e-3)

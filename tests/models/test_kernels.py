@@ -7,7 +7,8 @@ from torch import nn
 
 from vistaray.models.devices import CPU
 from vistaray.models.kernels.gru import BiGRU, Packing
-from vistaray.models.kernels.linear import freeze_linears, linear
+from vistaray.models.kernels.linear import FrozenLinear, linear
+from vistaray.models.kernels.winograd import WinogradConv
 from vistaray.models.layers import Dropout
 from vistaray.models.ragged import Ragged
 
@@ -34,11 +35,26 @@ def test_the_scan_matches_torchs_gru(lengths):
 def test_linear_matches_torchs(inputs, outputs):
     torch.manual_seed(0)
     layer, x = nn.Linear(inputs, outputs), torch.randn(8, 100, inputs, requires_grad=True)
-    assert_same(linear(x, layer.weight, layer.bias), layer(x), [x, *layer.parameters()], atol=2e-4, rtol=1e-4)
-    frozen = nn.Sequential(layer)
-    freeze_linears(frozen)
+    assert_same(
+        linear(x, layer.weight, layer.bias),
+        layer(x),
+        [x, *layer.parameters()],
+        atol=2e-4,
+        rtol=1e-4,
+    )
     with torch.no_grad():
-        torch.testing.assert_close(frozen(x), layer(x), atol=1e-5, rtol=1e-4)
+        torch.testing.assert_close(FrozenLinear(layer)(x), layer(x), atol=1e-5, rtol=1e-4)
+
+
+@given(st.integers(1, 3), st.integers(1, 15), st.integers(1, 15), st.booleans())
+@torch.no_grad()
+def test_winograd_matches_torchs_convolution(count, height, width, bias):
+    torch.manual_seed(0)
+    layer, x = nn.Conv2d(128, 24, 3, padding=1, bias=bias), torch.randn(count, 128, height, width)
+    assert WinogradConv.suits(layer) and not WinogradConv.suits(
+        nn.Conv2d(128, 24, 3, stride=2, padding=1)
+    )
+    torch.testing.assert_close(WinogradConv(layer)(x), layer(x), atol=1e-4, rtol=1e-4)
 
 
 def test_dropout_drops_its_share_and_keeps_the_mean():

@@ -22,7 +22,9 @@ def test_triplets_respect_the_links(groups, seed, k):
     assert len(set(triplets.photos)) == len(triplets.photos)
     drawn = triplets.photos[triplets.rows]
     for anchor, partner in zip(anchors[:7], partners[:7], strict=True):
-        allowed = {photo for photo in triplets.photos if photo != anchor and (anchor, photo) not in linked}
+        allowed = {
+            photo for photo in triplets.photos if photo != anchor and (anchor, photo) not in linked
+        }
         mine = drawn[drawn[:, 0] == anchor]
         assert set(mine[:, 1]) <= {partner} and set(mine[:, 2]) <= allowed
         assert len(set(mine[:, 2])) == (min(k, len(allowed)) if partner >= 0 else 0)

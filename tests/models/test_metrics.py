@@ -16,8 +16,12 @@ def test_label_scores_match_scikit_learn_even_with_ties(rng):
     ours = metrics.label_scores(truth, scores)
     assert ours["map"] == pytest.approx(reference.average_precision_score(truth, scores))
     for kind in ("micro", "macro"):
-        theirs = reference.precision_recall_fscore_support(truth, scores > 0.5, average=kind, zero_division=0)
-        assert [ours[f"{kind}_{name}"] for name in ("precision", "recall", "f1")] == pytest.approx(theirs[:3])
+        theirs = reference.precision_recall_fscore_support(
+            truth, scores > 0.5, average=kind, zero_division=0
+        )
+        assert [ours[f"{kind}_{name}"] for name in ("precision", "recall", "f1")] == pytest.approx(
+            theirs[:3]
+        )
     positive = truth.ravel() > 0
     auc = metrics.auc(scores.ravel()[positive], scores.ravel()[~positive])
     assert auc == pytest.approx(reference.roc_auc_score(positive, scores.ravel()))
@@ -32,7 +36,10 @@ def test_class_scores_match_scikit_learn_with_a_class_the_model_lacks(rng):
 
 
 def test_precision_at_k_and_calibration_error():
-    relevant, scores = np.array([[1, 0], [0, 0], [1, 1]]), np.array([[0.9, 0.9], [0.1, 0.8], [0.5, 0.1]])
+    relevant, scores = (
+        np.array([[1, 0], [0, 0], [1, 1]]),
+        np.array([[0.9, 0.9], [0.1, 0.8], [0.5, 0.1]]),
+    )
     assert metrics.precision_at(2, relevant, scores) == 0.5
     error = metrics.calibration_error(np.array([0.95, 0.95, 0.55, 0.55]), np.array([1, 0, 1, 0]))
     assert error == pytest.approx((0.45 + 0.05) / 2)

@@ -37,12 +37,19 @@ def randomised(config):
 
 def batch_of(data, rows):
     batch = Batcher(data, CPU)(rows)
-    return replace(batch, photo_features=batch.photo_features.double(), sentence_features=batch.sentence_features.double())
+    return replace(
+        batch,
+        photo_features=batch.photo_features.double(),
+        sentence_features=batch.sentence_features.double(),
+    )
 
 
 def literal_gru(layer, xs):
     def run(xs, h, suffix):
-        w, u, b, c = (getattr(layer.gru, f"{n}_l0{suffix}").chunk(3) for n in ("weight_ih", "weight_hh", "bias_ih", "bias_hh"))
+        w, u, b, c = (
+            getattr(layer.gru, f"{n}_l0{suffix}").chunk(3)
+            for n in ("weight_ih", "weight_hh", "bias_ih", "bias_hh")
+        )
         for x in xs:
             r = torch.sigmoid(w[0] @ x + b[0] + u[0] @ h + c[0])
             z = torch.sigmoid(w[1] @ x + b[1] + u[1] @ h + c[1])
@@ -77,7 +84,9 @@ def photos_of(data, row):
 def literal_paper(network, data, row):
     reader, head, vectors = network.reader, network.heads[0], []
     for sentence in data.sentences[row]:
-        hs = literal_gru(reader.word_gru, [reader.words.weight[word] for word in data.terms[sentence]])
+        hs = literal_gru(
+            reader.word_gru, [reader.words.weight[word] for word in data.terms[sentence]]
+        )
         vectors.append(weighted([score(reader.pool.score, h) for h in hs], hs))
     photos = photos_of(data, row)
     slots = photos + [network.mean_photo] * (4 - len(photos))
@@ -86,10 +95,17 @@ def literal_paper(network, data, row):
 
 
 def literal_default(network, data, row):
-    reader, photos, gelu, logits = network.reader, photos_of(data, row), torch.nn.functional.gelu, []
+    reader, photos, gelu, logits = (
+        network.reader,
+        photos_of(data, row),
+        torch.nn.functional.gelu,
+        [],
+    )
     views = []
     for sentence in data.sentences[row]:
-        dense = gelu(reader.adapter.project(torch.tensor(data.features["text0"][sentence]).double()))
+        dense = gelu(
+            reader.adapter.project(torch.tensor(data.features["text0"][sentence]).double())
+        )
         terms = data.terms[sentence]
         bag = sum(reader.grams.table.weight[term] for term in terms) / len(terms) ** 0.5
         views.append([*dense.split(4), reader.grams.widen(bag)])
@@ -102,10 +118,16 @@ def literal_default(network, data, row):
     return torch.stack(logits)
 
 
-@pytest.mark.parametrize(("config", "literal"), [(PAPER_CONFIG, literal_paper), (VistaNetConfig(**SMALL), literal_default)])
+@pytest.mark.parametrize(
+    ("config", "literal"),
+    [(PAPER_CONFIG, literal_paper), (VistaNetConfig(**SMALL), literal_default)],
+)
 def test_outputs_and_gradients_follow_the_equations(data, config, literal):
     network = randomised(config)
-    fast, slow = network(batch_of(data, ROWS)), torch.stack([literal(network, data, row) for row in ROWS])
+    fast, slow = (
+        network(batch_of(data, ROWS)),
+        torch.stack([literal(network, data, row) for row in ROWS]),
+    )
     torch.testing.assert_close(fast, slow, atol=1e-10, rtol=0)
     probe, weights = torch.randn_like(fast), [*network.parameters()]
     gradients = (torch.autograd.grad((out * probe).sum(), weights) for out in (fast, slow))
@@ -116,17 +138,29 @@ def test_outputs_and_gradients_follow_the_equations(data, config, literal):
 
 @pytest.mark.parametrize(
     "settings",
-    [{}, PAPER, PAPER | {"attention": "none", "photo_path": "max"}, PAPER | {"attention": "text", "photo_path": "average"}],
+    [
+        {},
+        PAPER,
+        PAPER | {"attention": "none", "photo_path": "max"},
+        PAPER | {"attention": "text", "photo_path": "average"},
+    ],
 )
 def test_a_prediction_does_not_depend_on_batch_mates(data, settings):
     network = randomised(VistaNetConfig(**settings | SMALL))
     alone = torch.cat([network(batch_of(data, ROWS[row : row + 1])) for row in ROWS])
-    torch.testing.assert_close(network(batch_of(data, ROWS[::-1])).flip(0), alone, atol=1e-10, rtol=0)
+    torch.testing.assert_close(
+        network(batch_of(data, ROWS[::-1])).flip(0), alone, atol=1e-10, rtol=0
+    )
 
 
-@pytest.mark.parametrize(("config", "matters"), [(PAPER_CONFIG, False), (VistaNetConfig(**SMALL), True)])
+@pytest.mark.parametrize(
+    ("config", "matters"), [(PAPER_CONFIG, False), (VistaNetConfig(**SMALL), True)]
+)
 def test_only_the_default_can_use_the_photo_of_a_single_sentence(data, config, matters):
-    network, other = randomised(config), replace(data, photos=Ragged(data.photos.offsets, (data.photos.values + 1) % 5))
+    network, other = (
+        randomised(config),
+        replace(data, photos=Ragged(data.photos.offsets, (data.photos.values + 1) % 5)),
+    )
     before, after = (network(batch_of(reviews, np.array([1]))) for reviews in (data, other))
     assert torch.allclose(before, after, atol=1e-9) != matters
 

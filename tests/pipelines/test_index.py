@@ -16,11 +16,18 @@ def test_best_is_a_stable_sort(seed, size, count):
 def test_faiss_agrees_with_exact_search_as_the_index_grows(tmp_path, monkeypatch):
     monkeypatch.setattr(nearest, "EXACT_UP_TO", 16 * 1000)
     rng = np.random.default_rng(0)
-    vectors = nearest.unit(rng.normal(size=(40, 16))[rng.integers(40, size=8500)] + 0.5 * rng.normal(size=(8500, 16)))
+    vectors = nearest.unit(
+        rng.normal(size=(40, 16))[rng.integers(40, size=8500)] + 0.5 * rng.normal(size=(8500, 16))
+    )
     index = Index.new(str(tmp_path), {}, ["tag"])
     for start, end in ((0, 5000), (5000, 8000), (8000, 8500)):
         names = [str(n) for n in range(start, end)]
-        index.append(pa.table({"id": names, "photo": names}), vectors[start:end], np.ones((end - start, 1)), [])
+        index.append(
+            pa.table({"id": names, "photo": names}),
+            vectors[start:end],
+            np.ones((end - start, 1)),
+            [],
+        )
         index.speed_up()
     index = Index(str(tmp_path))
     assert index._faiss.ntotal == 8000 and index._faiss.nprobe < index._faiss.nlist

@@ -21,7 +21,14 @@ def test_settings_apply_preset_then_yaml_then_set(tmp_path):
 
 @pytest.mark.parametrize(
     ("setting", "message"),
-    [("marginn=1", "Did you mean 'margin'"), ("epochs=0", "epochs=0.*greater than"), ("lr=fast", "lr=fast"), ("lr=nan", "lr=nan"), ("seed", "KEY=VALUE"), ("metric=mop", "'map'")],
+    [
+        ("marginn=1", "Did you mean 'margin'"),
+        ("epochs=0", "epochs=0.*greater than"),
+        ("lr=fast", "lr=fast"),
+        ("lr=nan", "lr=nan"),
+        ("seed", "KEY=VALUE"),
+        ("metric=mop", "'map'"),
+    ],
 )
 def test_a_wrong_setting_is_named(setting, message):
     with pytest.raises(InputError, match=message):
@@ -29,7 +36,11 @@ def test_a_wrong_setting_is_named(setting, message):
 
 
 def test_sentences_in_any_script_and_cut_text_is_counted():
-    assert split_sentences("菜很好吃。服务很差！\nMr. Li left. ") == ["菜很好吃。", "服务很差！", "Mr. Li left."]
+    assert split_sentences("菜很好吃。服务很差！\nMr. Li left. ") == [
+        "菜很好吃。",
+        "服务很差！",
+        "Mr. Li left.",
+    ]
     config = VistaNetConfig(**PAPER | {"max_sentences": 2, "max_words": 3})
     sentences = Sentences.of(["Fine. Good.", "", "One. Two. Three.", "Far too many words"], config)
     assert sentences.of_review.lengths.tolist() == [2, 1, 2, 1] and sentences.reviews_cut([]) == 2

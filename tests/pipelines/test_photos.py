@@ -16,7 +16,9 @@ from vistaray.pipelines.inputs.photos import Decoder, UnreadableError
 
 decode = Decoder(32, (5,))
 ramp = np.linspace(0, 255, 64)
-RGB = Image.fromarray(np.stack(np.broadcast_arrays(ramp[:48, None], ramp[None], 90), 2).astype(np.uint8))
+RGB = Image.fromarray(
+    np.stack(np.broadcast_arrays(ramp[:48, None], ramp[None], 90), 2).astype(np.uint8)
+)
 GREY, PALETTE, DOT = RGB.convert("L"), RGB.quantize(64), Image.new("RGB", (1, 1), "teal")
 CUT_OUT = RGB.convert("RGBA")
 CUT_OUT.paste((9, 9, 9, 0), (0, 0, 32, 48))
@@ -39,7 +41,10 @@ KINDS = {
     "palette": (saved(PALETTE, "png"), PALETTE),
     "alpha": (saved(CUT_OUT, "png"), ON_WHITE),
     "16-bit": (saved(Image.fromarray(np.asarray(GREY).astype(np.uint16) * 257), "png"), GREY),
-    "animated": (saved(PALETTE, "gif", save_all=True, append_images=[ImageOps.flip(PALETTE)]), PALETTE),
+    "animated": (
+        saved(PALETTE, "gif", save_all=True, append_images=[ImageOps.flip(PALETTE)]),
+        PALETTE,
+    ),
     "webp": (saved(RGB, "webp", quality=95), RGB),
     "heic": (saved(RGB, "heif", quality=95), RGB),
     "avif": (saved(RGB, "avif", quality=95), RGB),
@@ -57,11 +62,28 @@ def test_each_kind_decodes_as_its_rgb_twin(kind):
 @pytest.mark.parametrize("orientation", range(1, 9))
 def test_every_exif_orientation_comes_out_upright(kind, orientation):
     turns = Image.Transpose
-    undo = [None, turns.FLIP_LEFT_RIGHT, turns.ROTATE_180, turns.FLIP_TOP_BOTTOM, turns.TRANSPOSE, turns.ROTATE_90, turns.TRANSVERSE, turns.ROTATE_270][orientation - 1]
+    undo = [
+        None,
+        turns.FLIP_LEFT_RIGHT,
+        turns.ROTATE_180,
+        turns.FLIP_TOP_BOTTOM,
+        turns.TRANSPOSE,
+        turns.ROTATE_90,
+        turns.TRANSVERSE,
+        turns.ROTATE_270,
+    ][orientation - 1]
     exif = Image.Exif()
     exif[0x0112] = orientation
     quality = {} if kind == "tiff" else {"quality": 95}
-    assert distance(saved(RGB if undo is None else RGB.transpose(undo), kind, exif=exif.tobytes(), **quality), RGB) < 2
+    assert (
+        distance(
+            saved(
+                RGB if undo is None else RGB.transpose(undo), kind, exif=exif.tobytes(), **quality
+            ),
+            RGB,
+        )
+        < 2
+    )
 
 
 def npy(array):
@@ -102,8 +124,13 @@ resource.setrlimit(resource.RLIMIT_AS, (cap, cap))
 for name in ("large.png", "bomb.png", "heavy.jpg"):
     print(*photos.each(lambda path: photos.upright(photos.fetch(path, False), 32), [name]))
 """
-    done = subprocess.run([sys.executable, "-c", script], cwd=tmp_path, capture_output=True, text=True, check=True)
-    assert done.stdout.splitlines() == [*["over the limit of 150 megapixels"] * 2, "over the limit of 100 MB"]
+    done = subprocess.run(
+        [sys.executable, "-c", script], cwd=tmp_path, capture_output=True, text=True, check=True
+    )
+    assert done.stdout.splitlines() == [
+        *["over the limit of 150 megapixels"] * 2,
+        "over the limit of 100 MB",
+    ]
 
 
 @pytest.fixture
@@ -141,12 +168,30 @@ def test_a_private_address_is_not_contacted_unless_allowed(site):
         with pytest.raises(UnreadableError, match="--allow-private-urls"):
             call(f"{url}/a.jpg", False)
     assert asked == []
-    assert photos.fetch(f"{url}/a.jpg", True) == b"photo" and "one" in photos.version(f"{url}/a.jpg", True)
+    assert photos.fetch(f"{url}/a.jpg", True) == b"photo" and "one" in photos.version(
+        f"{url}/a.jpg", True
+    )
 
 
 def test_the_address_check():
-    private = ["127.0.0.1", "10.1.2.3", "172.16.0.1", "192.168.0.1", "169.254.1.1", "100.64.0.1", "0.0.0.0", "224.0.0.1"]
-    private += ["::1", "fe80::1%eth0", "fd00::1", "::ffff:10.0.0.1", "64:ff9b::a00:1", "2002:a00:1::"]
+    private = [
+        "127.0.0.1",
+        "10.1.2.3",
+        "172.16.0.1",
+        "192.168.0.1",
+        "169.254.1.1",
+        "100.64.0.1",
+        "0.0.0.0",
+        "224.0.0.1",
+    ]
+    private += [
+        "::1",
+        "fe80::1%eth0",
+        "fd00::1",
+        "::ffff:10.0.0.1",
+        "64:ff9b::a00:1",
+        "2002:a00:1::",
+    ]
     assert [address for address in private if web.is_public(address)] == []
     assert web.is_public("93.184.216.34") and web.is_public("2606:2800:220:1::1")
 
@@ -156,6 +201,10 @@ def test_urls_have_retries_a_size_cap_and_a_time_out(site, monkeypatch):
     assert photos.fetch(f"{url}/flaky", True) == b"photo" and len(asked) == 3
     monkeypatch.setattr(photos, "MAX_BYTES", 1000)
     monkeypatch.setitem(web._pools(True).connection_pool_kw, "timeout", urllib3.Timeout(0.2))
-    for path, reason in (("gone", "HTTP 404"), ("heavy", "over the limit"), ("silent", "timed out")):
+    for path, reason in (
+        ("gone", "HTTP 404"),
+        ("heavy", "over the limit"),
+        ("silent", "timed out"),
+    ):
         with pytest.raises(UnreadableError, match=reason):
             photos.fetch(f"{url}/{path}", True)

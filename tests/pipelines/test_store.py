@@ -17,7 +17,9 @@ from vistaray.pipelines.features.store import Column, Selection, as_keys
 
 @pytest.fixture(params=["local", "s3"])
 def folder(request, tmp_path):
-    return str(tmp_path / "store") if request.param == "local" else request.getfixturevalue("bucket")
+    return (
+        str(tmp_path / "store") if request.param == "local" else request.getfixturevalue("bucket")
+    )
 
 
 def keys_for(numbers):
@@ -25,13 +27,23 @@ def keys_for(numbers):
 
 
 def test_writers_at_once_and_half_written_shards_leave_a_column_right(folder, tmp_path):
-    column, values = Column(f"{folder}/column"), np.random.default_rng(0).normal(size=(60, 2, 3)).astype(np.float16)
+    column, values = (
+        Column(f"{folder}/column"),
+        np.random.default_rng(0).normal(size=(60, 2, 3)).astype(np.float16),
+    )
     storage.write_bytes(f"{column.folder}/killed-before-its-keys.arrow", b"ARROW1")
     with ThreadPoolExecutor(4) as pool:
-        list(pool.map(lambda at: column.add(keys_for(range(at, at + 20)), values[at : at + 20]), range(0, 41, 10)))
+        list(
+            pool.map(
+                lambda at: column.add(keys_for(range(at, at + 20)), values[at : at + 20]),
+                range(0, 41, 10),
+            )
+        )
     wanted = np.random.default_rng(1).permutation(60)[:45]
     assert len(column.keys()) == 60
-    assert (Selection(column, keys_for(wanted), (2, 3)).staged(str(tmp_path / "node")) == values[wanted]).all()
+    assert (
+        Selection(column, keys_for(wanted), (2, 3)).staged(str(tmp_path / "node")) == values[wanted]
+    ).all()
 
 
 def test_a_failed_write_keeps_the_old_file_and_names_it(folder):
@@ -54,7 +66,9 @@ def copies(social, tmp_path):
 
 
 def extract(paths, store, **options):
-    counts = vistaray.extract([{"photo": str(path)} for path in paths], storage=store, **LIGHT | options).photos
+    counts = vistaray.extract(
+        [{"photo": str(path)} for path in paths], storage=store, **LIGHT | options
+    ).photos
     return counts["encoded"], counts["cached"], counts["unreadable"]
 
 
@@ -84,7 +98,10 @@ def test_bad_photos_are_listed_and_tried_again_and_many_stop_the_job(copies, tmp
 
 def test_prune_frees_what_is_unused_and_nothing_of_the_users(copies, folder):
     extract(copies, folder)
-    kept = [f"{folder}/{name}" for name in ("artifacts/model", "runs/mine/notes.txt", "features/mine.csv")]
+    kept = [
+        f"{folder}/{name}"
+        for name in ("artifacts/model", "runs/mine/notes.txt", "features/mine.csv")
+    ]
     for path in kept:
         storage.write_bytes(path, b"12345")
     size = vistaray.store("size", storage=folder).bytes

@@ -18,7 +18,13 @@ from vistaray.pipelines.inputs import cells, splits, targets
 from vistaray.pipelines.inputs.tables import Reading, Row, columns_for, label_names, read_rows
 
 CLEAN = [
-    {"id": "007", "text": 'Fine; "ok",\nthen café', "label": 5, "photos": ["p/a, b.jpg", "p/c.png"], "split": "train"},
+    {
+        "id": "007",
+        "text": 'Fine; "ok",\nthen café',
+        "label": 5,
+        "photos": ["p/a, b.jpg", "p/c.png"],
+        "split": "train",
+    },
     {"id": "8", "text": "NA", "label": 1, "photos": [], "split": "valid"},
 ]
 
@@ -33,12 +39,17 @@ def meaning(rows):
 
 
 def expected(folder):
-    return [("007", CLEAN[0]["text"], ("5",), (f"{folder}/p/a, b.jpg", f"{folder}/p/c.png"), "train"), ("8", "NA", ("1",), (), "valid")]
+    return [
+        ("007", CLEAN[0]["text"], ("5",), (f"{folder}/p/a, b.jpg", f"{folder}/p/c.png"), "train"),
+        ("8", "NA", ("1",), (), "valid"),
+    ]
 
 
 def as_csv(header=tuple(CLEAN[0]), lists=json.dumps, **dialect):
     text = io.StringIO()
-    rows = [[lists(cell) if isinstance(cell, list) else cell for cell in row.values()] for row in CLEAN]
+    rows = [
+        [lists(cell) if isinstance(cell, list) else cell for cell in row.values()] for row in CLEAN
+    ]
     csv.writer(text, **{"lineterminator": "\n"} | dialect).writerows([header, *rows])
     return text.getvalue()
 
@@ -64,7 +75,8 @@ SAVED = {
     "python-lists.csv": as_csv(lists=repr),
     "numpy-lists.csv": as_csv(lists=lambda cell: str(np.array(cell))),
     "backslashes.csv": as_csv(lists=lambda cell: ";".join(cell).replace("/", "\\")),
-    "lines.jsonl": "\ufeff" + JSONL.replace("\n{", "\r\n\r\n{").replace(": 5", ': "5"').replace(": 1,", ": 1.0,"),
+    "lines.jsonl": "\ufeff"
+    + JSONL.replace("\n{", "\r\n\r\n{").replace(": 5", ': "5"').replace(": 1,", ": 1.0,"),
     "lines.json": JSONL,
     "array.json": json.dumps(CLEAN, indent=1),
     "t.jsonl.gz": gzip.compress(JSONL.encode()),
@@ -76,7 +88,9 @@ SAVED = {
 
 @pytest.mark.parametrize("name", SAVED)
 def test_a_table_as_people_save_it_gives_the_clean_rows(tmp_path, name):
-    (tmp_path / name).write_bytes(SAVED[name] if isinstance(SAVED[name], bytes) else SAVED[name].encode())
+    (tmp_path / name).write_bytes(
+        SAVED[name] if isinstance(SAVED[name], bytes) else SAVED[name].encode()
+    )
     assert meaning(read(tmp_path / name)) == expected(tmp_path)
 
 
@@ -105,10 +119,25 @@ def test_a_column_that_starts_late_is_read(table):
     assert (last.id, last.photos) == ("50000", ("/x.jpg",))
 
 
-@given(st.lists(st.text(st.characters(codec="utf-8", categories=["L", "N", "P", "Zs"], include_characters='\n\t",;')), min_size=1, max_size=5), st.sampled_from(",;\t"))
+@given(
+    st.lists(
+        st.text(
+            st.characters(
+                codec="utf-8", categories=["L", "N", "P", "Zs"], include_characters='\n\t",;'
+            )
+        ),
+        min_size=1,
+        max_size=5,
+    ),
+    st.sampled_from(",;\t"),
+)
 def test_any_text_survives_csv(tmp_path_factory, texts, delimiter):
-    with open(path := tmp_path_factory.mktemp("csv") / "t.csv", "w", newline="", encoding="utf-8") as file:
-        csv.writer(file, delimiter=delimiter).writerows([("text", "label"), *((text, 1) for text in texts)])
+    with open(
+        path := tmp_path_factory.mktemp("csv") / "t.csv", "w", newline="", encoding="utf-8"
+    ) as file:
+        csv.writer(file, delimiter=delimiter).writerows(
+            [("text", "label"), *((text, 1) for text in texts)]
+        )
     assert [row.text for row in read(path)] == [cells.text(text) for text in texts]
 
 
@@ -123,7 +152,11 @@ def test_any_text_survives_csv(tmp_path_factory, texts, delimiter):
         ("t.csv", "text,label\n", "has no rows"),
         ("t.jsonl", '{"text": "a", "label": 1}\n{"text": \n', "line 2 is not JSON"),
         ("t.jsonl", '{"text": "a", "label": [1, 2]}\n', "line 1: label must be one value"),
-        ("t.jsonl", json.dumps({"text": "a" * 100_001, "label": 1}), "line 1: text has 100,001 characters"),
+        (
+            "t.jsonl",
+            json.dumps({"text": "a" * 100_001, "label": 1}),
+            "line 1: text has 100,001 characters",
+        ),
         ("t.parquet", "PAR1", r"t\.parquet cannot be read"),
         ("t.xlsx", "PK", "is not a table"),
     ],
@@ -136,7 +169,9 @@ def test_a_wrong_table_is_named_with_its_row(tmp_path, name, content, message):
 
 
 def test_columns_can_be_mapped(table):
-    (row,) = read(table([{"Body": "a", "stars": 3, "text": "no"}]), columns={"text": "body", "label": "stars"})
+    (row,) = read(
+        table([{"Body": "a", "stars": 3, "text": "no"}]), columns={"text": "body", "label": "stars"}
+    )
     assert (row.text, row.labels) == ("a", ("3",))
 
 
@@ -150,19 +185,32 @@ def test_columns_can_be_mapped(table):
     ],
 )
 def test_tags_as_delimited_text(table, saved, meant):
-    assert [row.tags for row in read(table([{"photo": "a.jpg", "tags": tags} for tags in saved]), "dman")] == meant
+    assert [
+        row.tags
+        for row in read(table([{"photo": "a.jpg", "tags": tags} for tags in saved]), "dman")
+    ] == meant
 
 
 def test_labels_match_in_any_case_and_keep_their_commonest_spelling():
-    rows = [Row("", "", labels=(name,)) for name in ("positive", "Positive", "Positive", "Negative", "new")]
+    rows = [
+        Row("", "", labels=(name,))
+        for name in ("positive", "Positive", "Positive", "Negative", "new")
+    ]
     assert label_names(rows[:4]) == ["Negative", "Positive"]
     assert targets.class_numbers(rows, ["Negative", "Positive"]).tolist() == [1, 1, 1, 0, 2]
-    assert label_names([Row("", "", labels=(name,)) for name in ("10", "9", "-1")]) == ["-1", "9", "10"]
+    assert label_names([Row("", "", labels=(name,)) for name in ("10", "9", "-1")]) == [
+        "-1",
+        "9",
+        "10",
+    ]
 
 
 @given(st.lists(st.integers(0, 60), min_size=3, max_size=80).filter(lambda ns: len(set(ns)) > 2))
 def test_the_hashed_split_keeps_duplicates_together_in_any_order(numbers):
-    rows = [Row("", str(place), ("Review  {}", "review {}")[place % 2].format(n)) for place, n in enumerate(numbers)]
+    rows = [
+        Row("", str(place), ("Review  {}", "review {}")[place % 2].format(n))
+        for place, n in enumerate(numbers)
+    ]
     sides = splits.assign(rows, {})
     assert set(sides) == {"train", "valid", "test"}
     assert len(set(zip(numbers, sides, strict=True))) == len(set(numbers))
@@ -170,7 +218,9 @@ def test_the_hashed_split_keeps_duplicates_together_in_any_order(numbers):
 
 
 def test_a_split_with_no_valid_rows_takes_them_from_train_and_a_gap_is_named():
-    rows = [Row(f"row {n}", "", f"text {n}", split="test" if n < 50 else "train") for n in range(1050)]
+    rows = [
+        Row(f"row {n}", "", f"text {n}", split="test" if n < 50 else "train") for n in range(1050)
+    ]
     sides = splits.assign(rows, {})
     assert (sides[:50] == "test").all() and 70 < (sides == "valid").sum() < 130
     rows[60].split = ""

@@ -1,0 +1,39 @@
+"""A local Ray with its dashboard, which the documented way of tuning needs, kept on this machine."""
+
+import secrets
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from unittest.mock import patch
+
+import ray
+from huggingface_hub.constants import HF_HOME
+from ray._private import ray_constants
+
+from vistaray.pipelines.process import environment
+
+
+@contextmanager
+def full_ray(logical_cpus: int) -> Iterator[None]:
+    with tempfile.TemporaryDirectory(dir="/tmp", ignore_cleanup_errors=True) as home:
+        # Finding this file, the dashboard does not ask the cloud metadata addresses.
+        Path(home, "ray_bootstrap_config.yaml").write_text("{}")
+        local = {"HOME": home, "HF_HOME": HF_HOME, "RAY_AUTH_TOKEN": secrets.token_hex()}
+        local |= {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "GLOO_SOCKET_IFNAME": "lo"}
+        local |= {
+            "RAY_DATA_USE_DATASOURCE_V2": "0",
+            "RAY_BACKEND_LOG_LEVEL": "fatal",
+        }  # its quicker reader
+        with environment(local), patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False):
+            ray.init(
+                "local",
+                num_cpus=logical_cpus,
+                include_dashboard=True,
+                log_to_driver=False,
+                _temp_dir=home,
+            )
+            try:
+                yield
+            finally:
+                ray.shutdown()

@@ -1,0 +1,187 @@
+"""Processes are really killed here: only those that these tests started."""
+
+import json
+import os
+import signal
+import sqlite3
+import threading
+import uuid
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing, suppress
+from pathlib import Path
+
+import numpy as np
+import psutil
+import pytest
+
+import vistaray
+from tests.support import (
+    LIGHT,
+    QUICK_DMAN,
+    VISTARAY,
+    as_options,
+    client_for,
+    processes_marked,
+    running,
+    wait_for,
+    weights_of,
+)
+from vistaray import VistarayError
+from vistaray.pipelines import synthetic
+from vistaray.pipelines.features import extraction
+from vistaray.pipelines.training import checkpoints
+
+# Two long epochs, with checkpoints on the timer inside them.
+LONG = QUICK_DMAN | {"epochs": 2, "min_steps": 1000, "checkpoint_minutes": 0.001}
+pytestmark = pytest.mark.usefixtures("ray_session")
+
+
+def ray_processes(title):
+    found = []
+    for child in psutil.Process().children(recursive=True):
+        with suppress(psutil.Error):
+            if title in " ".join(child.cmdline()):
+                found.append(child)
+    return found
+
+
+def steps_saved(store):
+    return max(
+        (
+            checkpoints.load(str(path.parent))[0].step
+            for path in Path(store).glob("runs/*/train/checkpoint.safetensors")
+        ),
+        default=0,
+    )
+
+
+def runs_of(store):
+    client = client_for(store)
+    return client.search_runs([client.get_experiment_by_name("vistaray").experiment_id])
+
+
+def test_a_run_that_is_interrupted_three_ways_ends_with_the_unbroken_weights(
+    social, store, tmp_path
+):
+    unbroken = vistaray.train("dman", social, set=LONG, name="unbroken", storage=store)
+    words = [*VISTARAY, "train", "dman", social, *as_options(LONG), "--storage", tmp_path, "--json"]
+    env = os.environ | {"TEST_MARK": uuid.uuid4().hex}
+    with running(words, env=env) as driver:
+        wait_for(lambda: steps_saved(tmp_path) > 0)
+        driver.kill()
+        wait_for(lambda: not processes_marked(env["TEST_MARK"]), 90)
+    first = steps_saved(tmp_path)
+    with running(words, env=env) as driver:
+        wait_for(lambda: steps_saved(tmp_path) > first)
+        os.killpg(driver.pid, signal.SIGINT)  # as Ctrl-C does
+        assert (
+            driver.wait(60) == 130
+            and "Resuming" in driver.log()
+            and "Traceback" not in driver.log()
+        )
+    assert not processes_marked(env["TEST_MARK"]) and [
+        run.info.status for run in runs_of(tmp_path)
+    ] == ["KILLED"]
+
+    second = steps_saved(tmp_path)
+
+    def kill_the_worker():
+        wait_for(lambda: steps_saved(tmp_path) > second)
+        (worker,) = ray_processes("RayTrainWorker")
+        worker.kill()
+        return steps_saved(tmp_path)
+
+    with ThreadPoolExecutor(1) as pool:
+        third = pool.submit(kill_the_worker)
+        resumed = vistaray.train("dman", social, set=LONG, storage=tmp_path)
+        assert third.result() < 1000
+    for name, weights in weights_of(unbroken.model_uri, store).items():
+        np.testing.assert_array_equal(weights_of(resumed.model_uri, tmp_path)[name], weights, name)
+    (run,) = runs_of(tmp_path)
+    assert [
+        point.step
+        for point in client_for(tmp_path).get_metric_history(run.info.run_id, "train_loss")
+    ] == [1, 2]
+    assert run.info.status == "FINISHED" and not [*tmp_path.glob("runs/*")]
+
+
+def test_a_killed_sweep_resumes_without_repeating_finished_trials(social, tmp_path):
+    settings = QUICK_DMAN | {"min_steps": 100}
+
+    def ended():
+        trials = [
+            trial
+            for path in tmp_path.glob("runs/*/trials.json")
+            for trial in json.loads(path.read_text())
+        ]
+        return [trial for trial in trials if trial["status"] != "running"]
+
+    with running(
+        [
+            *VISTARAY,
+            "tune",
+            "dman",
+            social,
+            *as_options(settings),
+            "--trials",
+            5,
+            "--storage",
+            tmp_path,
+        ]
+    ):
+        wait_for(lambda: len(ended()) >= 2)
+    before = ended()
+    finished_at = {run.info.run_id: run.info.end_time for run in runs_of(tmp_path)}
+    result = vistaray.tune("dman", social, set=settings, trials=5, storage=tmp_path)
+    assert len(before) < result.trials == 5 and result.run_id in finished_at
+    for trial in before:
+        assert result.trial_results[trial["number"]]["config"] == trial["settings"]
+        assert (
+            client_for(tmp_path).get_run(trial["run_id"]).info.end_time
+            == finished_at[trial["run_id"]]
+        )
+
+
+def test_extraction_outlives_a_killed_actor(tmp_path, monkeypatch):
+    table = synthetic.social_photos(tmp_path, 300)
+    monkeypatch.setattr(extraction, "PHOTO_CHUNK", 4)
+
+    def kill_an_actor():
+        wait_for(lambda: [*tmp_path.glob("store/features/*/*-regions/*.keys")])
+        ray_processes("MapWorker")[0].kill()
+        return len([*tmp_path.glob("store/features/*/*-regions/*.keys")])
+
+    with ThreadPoolExecutor(1) as pool:
+        shards_at_death = pool.submit(kill_an_actor)
+        assert vistaray.extract(table, storage=tmp_path / "store", **LIGHT).photos["encoded"] == 300
+        assert shards_at_death.result() < 75
+    assert vistaray.extract(table, storage=tmp_path / "store", **LIGHT).photos["cached"] == 300
+
+
+def test_a_model_outlives_mlflow_and_a_changed_job_starts_afresh(social, tmp_path, capsys):
+    """The registry's table goes missing while the run trains."""
+
+    def rename(old, new):
+        with closing(sqlite3.connect(tmp_path / "mlflow.db", timeout=30)) as database:
+            database.execute(f"ALTER TABLE {old} RENAME TO {new}")
+
+    breaker = threading.Thread(
+        target=lambda: (
+            wait_for(lambda: [*tmp_path.glob("runs/*/run.json")])
+            and rename("model_versions", "away")
+        )
+    )
+    breaker.start()
+    with pytest.raises(VistarayError, match="safe in"):
+        vistaray.train("dman", social, set=QUICK_DMAN, storage=tmp_path)
+    breaker.join()
+    rename("away", "model_versions")
+    (kept,) = tmp_path.glob("runs/*/model")
+    score, (failed,) = vistaray.evaluate(kept, social).metrics["map"], runs_of(tmp_path)
+
+    other = vistaray.train("dman", social, set=QUICK_DMAN | {"seed": 1}, storage=tmp_path)
+    assert "Resuming" not in capsys.readouterr().err and other.run_id != failed.info.run_id
+    again = vistaray.train("dman", social, set=QUICK_DMAN, storage=tmp_path)
+    assert again.run_id == failed.info.run_id and again.metrics["test"]["map"] == pytest.approx(
+        score, abs=1e-3
+    )

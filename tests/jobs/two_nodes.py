@@ -1,0 +1,27 @@
+"""A real two-node Ray cluster on loopback, for `test_cluster_job.py`. Run it with a scratch HOME.
+
+Each node has one CPU and a TMPDIR of its own. Each line on stdin replaces the second node.
+"""
+
+import os
+import sys
+from pathlib import Path
+
+from ray.cluster_utils import Cluster
+
+home, port = Path.home(), int(sys.argv[1])
+(home / "ray_bootstrap_config.yaml").write_text("{}")  # keeps Ray from asking a cloud who it is
+cluster = Cluster()
+
+
+def add_node(name, **options):
+    (home / name).mkdir()
+    os.environ["TMPDIR"] = str(home / name)
+    return cluster.add_node(num_cpus=1, **options)
+
+
+add_node("head", include_dashboard=True, dashboard_port=port, temp_dir=sys.argv[2])
+second = add_node("node-0")
+for number, _ in enumerate(sys.stdin, 1):
+    cluster.remove_node(second, allow_graceful=False)
+    second = add_node(f"node-{number}")
