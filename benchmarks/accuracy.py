@@ -51,7 +51,8 @@ def _compare(
     )
     mine, theirs = mean(ours, slice(None)), mean(plain, slice(None))
     print(
-        f"{title}: {mine:.1f} against {theirs:.1f}, {mine - theirs:+.1f} ({low:+.1f} to {high:+.1f})",
+        f"{title}: {mine:.1f} against {theirs:.1f}, {mine - theirs:+.1f} ({low:+.1f} to "
+        f"{high:+.1f})",
         flush=True,
     )
 

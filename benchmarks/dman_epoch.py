@@ -1,4 +1,5 @@
-"""DMAN's training steps on MIRFLICKR's tags and links, with synthetic features of the real sizes."""
+"""DMAN's training steps on MIRFLICKR's tags and links, with synthetic features of the real
+sizes."""
 
 import tempfile
 from typing import Any

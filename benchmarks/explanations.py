@@ -1,4 +1,5 @@
-"""Whether the attention means something: COCO's boxes for DMAN, and deleting sentences for VistaNet."""
+"""Whether the attention means something: COCO's boxes for DMAN, and deleting sentences for
+VistaNet."""
 
 import math
 from dataclasses import replace
@@ -50,7 +51,8 @@ def _pointing(setting: Setting) -> None:
                         )
                     asked[number] += 1
     print(
-        f"coco, {asked.sum() / len(seeds):.0f} objects: peak inside the box {peaks.sum() / asked.sum():.1%}, "
+        f"coco, {asked.sum() / len(seeds):.0f} objects: "
+        f"peak inside the box {peaks.sum() / asked.sum():.1%}, "
         f"centre {centres.sum() / asked.sum():.1%}, {_interval(peaks - centres, asked)}"
     )
 
@@ -80,7 +82,9 @@ def _deletion(setting: Setting) -> None:
         after = predictor.answer(shorter).arrays["probabilities"]
         moved[kind] = np.abs(after - before).sum(1) / 2
         print(
-            f"yelp, {len(long)} reviews, without the {kind} sentence: moved {moved[kind].mean():.3f}, label changed {(after.argmax(1) != before.argmax(1)).mean():.1%}"
+            f"yelp, {len(long)} reviews, without the {kind} sentence: "
+            f"moved {moved[kind].mean():.3f}, label changed "
+            f"{(after.argmax(1) != before.argmax(1)).mean():.1%}"
         )
     print(f"top less random: {_interval(moved['top'] - moved['random'], np.ones(len(long)))}")
 

@@ -1,4 +1,5 @@
-"""A local Ray with its dashboard, which the documented way of tuning needs, kept on this machine."""
+"""A local Ray with its dashboard, which the documented way of tuning needs, kept on this
+machine."""
 
 import secrets
 import tempfile

@@ -152,5 +152,6 @@ def run(setting: Setting) -> None:
     for name in ("mvsa", "mirflickr"):
         request, own = side(_served, setting, name).value
         print(
-            f"Served, {name}: {request:.1f} ms, {request - own:.1f} more than the model's own (target 15)"
+            f"Served, {name}: {request:.1f} ms, {request - own:.1f} more than the model's "
+            "own (target 15)"
         )

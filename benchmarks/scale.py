@@ -80,11 +80,13 @@ def run(setting: Setting) -> None:
             totals.append(trained.value["total"])
             features = size * REGIONS * WIDTH * 2 / 1e9
             print(
-                f"{size:,} rows: {trained.value}; features {features:.2f} GB, largest private memory {trained.private_gb:.2f} GB",
+                f"{size:,} rows: {trained.value}; features {features:.2f} GB, "
+                f"largest private memory {trained.private_gb:.2f} GB",
                 flush=True,
             )
         print(
-            f"Ten times the rows and links took {totals[1] / totals[0]:.1f} times as long (target 12)"
+            f"Ten times the rows and links took {totals[1] / totals[0]:.1f} times as long "
+            "(target 12)"
         )
         for name in (
             "train --dry-run --link-by, one group",
@@ -95,6 +97,7 @@ def run(setting: Setting) -> None:
         ):
             done = side(_command, folder, name)
             print(
-                f"{name}, 100,000 rows: {done.value:.0f} s, largest private memory {done.private_gb:.2f} GB",
+                f"{name}, 100,000 rows: {done.value:.0f} s, largest private memory "
+                f"{done.private_gb:.2f} GB",
                 flush=True,
             )

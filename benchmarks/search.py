@@ -55,7 +55,10 @@ def _query(folder: str, queries: np.ndarray, truth: np.ndarray) -> str:
         )
         for n in (1, 2)
     )
-    return f"by embedding {by_photo:.1f} ms at recall@10 {recall:.3f}; exact by one tag {one:.1f} ms, by two {two:.1f} ms"
+    return (
+        f"by embedding {by_photo:.1f} ms at recall@10 {recall:.3f}; "
+        f"exact by one tag {one:.1f} ms, by two {two:.1f} ms"
+    )
 
 
 def run(setting: Setting) -> None:
@@ -64,5 +67,6 @@ def run(setting: Setting) -> None:
         built = side(_build, setting, folder)
         asked = side(_query, folder, *built.value)
     print(
-        f"Search over {ROWS:,}: {asked.value}; peak {asked.peak_gb:.2f} GB (targets 20 ms, 0.95, 2 GB)"
+        f"Search over {ROWS:,}: {asked.value}; peak {asked.peak_gb:.2f} GB (targets 20 ms, "
+        "0.95, 2 GB)"
     )

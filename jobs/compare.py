@@ -35,7 +35,8 @@ def compare(
     dry_run: bool = False,
     **options: Unpack[TrainOptions],
 ) -> Comparison | DryRun:
-    """Train the paper's variants and our controls, and print their table. The preset is paper unless you name one.
+    """Train the paper's variants and our controls, and print their table. The preset is paper
+    unless you name one.
 
     Args:
         model: vistanet or dman.

@@ -4,7 +4,7 @@ import functools
 import os
 import re
 from collections.abc import Callable, Mapping, Sequence
-from typing import TYPE_CHECKING, Annotated, Any, Literal, ParamSpec, TypedDict, TypeVar
+from typing import TYPE_CHECKING, Annotated, Any, Literal, ParamSpec, TypeAlias, TypedDict, TypeVar
 
 from cyclopts import Parameter
 
@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from vistaray.pipelines.training.request import Request
 
     Place = str | os.PathLike[str]
-    Table = Place | pd.DataFrame | pa.Table | list[dict[str, Any]]
+    Table: TypeAlias = Place | pd.DataFrame | pa.Table | list[dict[str, Any]]
     Yaml = Place | Mapping[str, Any]
     Pairs = Mapping[str, Any] | Sequence[str]
     Words = str | Sequence[str]
@@ -85,10 +85,9 @@ def verb(job: Callable[P, R]) -> Callable[P, R]:
             raise InputError(
                 f"{job.__name__} has no option {name!r}. {suggest(name, sorted(known))}"
             )
+        given: Any = {name: value for name, value in kwargs.items() if value is not None}
         with as_guest():
-            return job(
-                *args, **{name: value for name, value in kwargs.items() if value is not None}
-            )  # type: ignore[arg-type]
+            return job(*args, **given)
 
     return guest
 

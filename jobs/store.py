@@ -22,7 +22,10 @@ class StoreSize(Result):
         ]
         if self.freed is None:
             return [[(self.storage, "MB"), *sizes]]
-        outcome = f"Freed {sum(self.freed.values()) / 1e6:,.1f} MB. A shorter --older-than frees more; 0 frees all that can be made again."
+        outcome = (
+            f"Freed {sum(self.freed.values()) / 1e6:,.1f} MB. "
+            "A shorter --older-than frees more; 0 frees all that can be made again."
+        )
         return [[(self.storage, "MB"), *sizes], outcome]
 
 

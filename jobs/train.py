@@ -33,7 +33,8 @@ class Training(Result):
         return [
             f"Rows: {counted(self.rows)}. Photos: {counted(self.photos)}.",
             score_grid(self.metrics | {f"baseline: {trivial}": self.baseline}),
-            f"Registered {self.model_uri} as {self.alias}, after {self.seconds['total']:.0f} s. Next:",
+            f"Registered {self.model_uri} as {self.alias}, "
+            f"after {self.seconds['total']:.0f} s. Next:",
             *(f"  {command}" for command in self.next),
         ]
 

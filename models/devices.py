@@ -16,7 +16,8 @@ def best_device() -> torch.device:
 
 
 def half_type(device: torch.device) -> torch.dtype:
-    """bfloat16 where the hardware multiplies it natively; else float16 on a GPU, float32 on a CPU."""
+    """bfloat16 where the hardware multiplies it natively; else float16 on a GPU, float32 on a
+    CPU."""
     if device.type == "cuda":
         native = torch.cuda.is_bf16_supported(including_emulation=False)
         return torch.bfloat16 if native else torch.float16

@@ -44,7 +44,8 @@ class Capacity:
     machines: int
 
     def share(self, workers: int, gpus_per_worker: float | None, runs: int = 1) -> Share:
-        """Resources for each worker of `runs` runs side by side. By default, a GPU if there is one."""
+        """Resources for each worker of `runs` runs side by side. By default, a GPU if there is
+        one."""
         gpus = float(self.gpus > 0) if gpus_per_worker is None else gpus_per_worker
         if workers < 1 or not 0 <= gpus <= 1:
             raise InputError("--workers must be 1 or more, and --gpus-per-worker from 0 to 1.")
@@ -103,7 +104,7 @@ def _local_ray(log_level: int) -> Iterator[None]:
             with patch.object(services, "start_api_server", return_value=("", None)):
                 ray.init(
                     "local",
-                    num_cpus=min(len(_cores()), ray._private.utils.get_num_cpus()),
+                    num_cpus=min(len(_cores()), int(ray._private.utils.get_num_cpus())),
                     include_dashboard=False,
                     logging_level=log_level,
                     log_to_driver=log_level < logging.ERROR,
@@ -156,7 +157,7 @@ class Cluster(ExitStack):
                     self.enter_context(environment({"RAY_BACKEND_LOG_LEVEL": "fatal"}))
                     # Ray's native code announces that setting, and nothing turns that off.
                     nowhere = starting.enter_context(open(os.devnull, "w")).fileno()
-                    starting.enter_context(redirected(1, nowhere))
+                    starting.enter_context(redirected(2, nowhere))
                 if local:
                     self.enter_context(_local_ray(level))
                 elif not ray.is_initialized():
@@ -205,9 +206,8 @@ def root_cause(error: BaseException) -> BaseException:
     inner = [*getattr(error, "worker_failures", {}).values(), getattr(error, "cause", None)]
     inner += [getattr(error, "_base_exc", None), error.__cause__]
     for candidate in inner:
-        if isinstance(candidate, BaseException):
-            if isinstance(found := root_cause(candidate), VistarayError | OSError):
-                return found
+        if candidate and isinstance(found := root_cause(candidate), VistarayError | OSError):
+            return found
     return error
 
 

@@ -52,7 +52,8 @@ def environment(values: Mapping[str, str]) -> Iterator[None]:
 
 
 def hush() -> None:
-    """Silence the libraries' loggers and warnings. Many reset theirs on import, so call this after one."""
+    """Silence the libraries' loggers and warnings. Many reset theirs on import, so call this after
+    one."""
     if not os.environ.get("VISTARAY_DEBUG"):
         warnings.simplefilter("ignore")
         for name in NOISY_LOGGERS:
@@ -106,7 +107,8 @@ def joins_cluster() -> bool:
 
 
 def lasting(path: str | os.PathLike[str], option: str, spare: object = None) -> str:
-    """The absolute path for an output, unless it is the input `spare` or would vanish with a job."""
+    """The absolute path for an output, unless it is the input `spare` or would vanish with a
+    job."""
     resolved = storage.absolute(path)
     if isinstance(spare, str | os.PathLike) and os.path.realpath(
         storage.absolute(spare)

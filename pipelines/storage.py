@@ -9,7 +9,7 @@ import tempfile
 import uuid
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, suppress
+from contextlib import closing, contextmanager, suppress
 from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -124,9 +124,11 @@ def read_bytes(path: str, limit: int | None = None) -> bytes:
     if not is_s3(path):
         with open(path, "rb") as file:
             return file.read(min(os.fstat(file.fileno()).st_size, limit or 0))
-    with s3(path) as (client, bucket, key):
-        with client.get_object(Bucket=bucket, Key=key)["Body"] as body:
-            return body.read(limit)
+    with (
+        s3(path) as (client, bucket, key),
+        closing(client.get_object(Bucket=bucket, Key=key)["Body"]) as body,
+    ):
+        return body.read(limit)
 
 
 def read_json(path: str) -> Any:

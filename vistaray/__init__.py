@@ -1,7 +1,5 @@
 """Learn from photos and the words around them: VistaNet and DMAN on Ray."""
 
-__version__ = "0.1.0"
-
 from vistaray.jobs.compare import compare
 from vistaray.jobs.demo import demo
 from vistaray.jobs.evaluate import evaluate
@@ -17,7 +15,9 @@ from vistaray.jobs.store import store
 from vistaray.jobs.train import train
 from vistaray.jobs.tune import tune
 from vistaray.models.errors import InputError, VistarayError
+from vistaray.pipelines.release import VERSION
 
+__version__ = VERSION
 __all__ = [
     "InputError",
     "Model",

@@ -12,7 +12,8 @@ from vistaray.models.layers import Dropout
 
 
 class TagVectors(nn.Module):
-    """A vector for each tag: mostly a function of its meaning, so rare tags learn from their kin."""
+    """A vector for each tag: mostly a function of its meaning, so rare tags learn from their
+    kin."""
 
     def __init__(self, shape: Shape, width: int) -> None:
         super().__init__()

@@ -94,7 +94,8 @@ class PhotoEncoder:
         self.scale, self.shift = 1 / (255 * std), -mean / std
 
     def __call__(self, inputs: Sequence[np.ndarray]) -> dict[str, np.ndarray]:
-        """Float16 features for uint8 [size, size, 3] pixels. A float16 input is a feature already."""
+        """Float16 features for uint8 [size, size, 3] pixels. A float16 input is a feature
+        already."""
         raw = [number for number, array in enumerate(inputs) if array.dtype == np.uint8]
         if len(raw) == len(inputs):
             return self._encode(inputs)

@@ -43,7 +43,8 @@ class VisualAspectAttention(nn.Module):
     def forward(
         self, h: Tensor, owners: Tensor, m: Tensor, slots: Tensor, prior: Tensor
     ) -> tuple[Tensor, Tensor, Tensor]:
-        """`slots` [B, J] picks rows of `m`. `prior` [B, J] is the log of how often a slot counts."""
+        """`slots` [B, J] picks rows of `m`. `prior` [B, J] is the log of how often a slot
+        counts."""
         p = torch.tanh(self.photo(m))
         q = torch.tanh(self.sentence(h))  # [S, A]
         # V · (p ⊙ q + q) = ((p + 1) ⊙ V) · q

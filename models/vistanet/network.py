@@ -87,6 +87,11 @@ class VistaNet(nn.Module):
         self.heads = nn.ModuleList(
             Head(config, shape, self.reader.width) for _ in range(self.reader.heads)
         )
+        for layer in self.modules() if config.reader == "words" else ():
+            if isinstance(layer, nn.Linear):  # as TensorFlow starts them
+                nn.init.xavier_uniform_(layer.weight)
+                if layer.bias is not None:
+                    nn.init.zeros_(layer.bias)
         self.register_buffer("mean_photo", torch.zeros(shape.photo_width))
         self.register_buffer("trust", torch.full((len(self.heads),), 1 / len(self.heads)))
 

@@ -15,7 +15,7 @@ from vistaray.models.vistanet.attention import Pool
 from vistaray.models.vistanet.config import VistaNetConfig
 from vistaray.models.vistanet.data import Batch, Shape
 
-GRAM_SIZE, GRAM_PACE = 16, 10.0
+GRAM_SIZE = 16
 
 
 class WordReader(nn.Module):
@@ -40,6 +40,10 @@ class WordReader(nn.Module):
         return [s] * self.heads, alpha
 
 
+class _GramTable(nn.EmbeddingBag):
+    pace = 10.0  # a row starts at zero and is in few batches
+
+
 class Grams(nn.Module):
     """A TF-IDF bag of n-grams, embedded. It learns words and scripts that the encoders lack."""
 
@@ -47,8 +51,7 @@ class Grams(nn.Module):
 
     def __init__(self, terms: int, width: int) -> None:
         super().__init__()
-        self.table = nn.EmbeddingBag(terms, GRAM_SIZE, mode="sum", include_last_offset=True)
-        self.table.pace = GRAM_PACE
+        self.table = _GramTable(terms, GRAM_SIZE, mode="sum", include_last_offset=True)
         nn.init.zeros_(self.table.weight)
         self.widen = nn.Linear(GRAM_SIZE, width)
         self.register_buffer("idf", torch.ones(terms))

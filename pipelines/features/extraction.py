@@ -162,8 +162,10 @@ def encode_sentences(
     for column in columns:
         column.mark_used()
     # Sorted by length, a chunk needs almost no padding.
-    if todo := sorted(np.flatnonzero(lacking.any(0)), key=lambda place: -len(sentences[place])):
-        needed = [(encoders[n], columns[n]) for n in np.flatnonzero(lacking.any(1))]
+    if todo := sorted(
+        np.flatnonzero(lacking.any(0)).tolist(), key=lambda place: -len(sentences[place])
+    ):
+        needed = [(encoders[n], columns[n]) for n in np.flatnonzero(lacking.any(1)).tolist()]
         texts = [sentences[place] for place in todo]
         chunks = _chunks(SENTENCE_CHUNK, sentence=texts, key=[keys[p].decode() for p in todo])
         run = _runner(cluster, len(todo) <= FEW_SENTENCES)

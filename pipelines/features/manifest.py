@@ -15,7 +15,7 @@ from vistaray.pipelines.inputs.tables import Reading
 def survey(addresses: Sequence[str], reading: Reading, failures: Failures) -> dict[str, str]:
     """For each photo that is there, a stamp of its address and version; empty if it has none."""
     version = partial(photos.version, allow_private=reading.allow_private_urls)
-    stamps = {}
+    stamps: dict[str, str] = {}
     for start in range(0, len(addresses), 512):
         part = addresses[start : start + 512]
         found = dict(zip(part, photos.each(version, part), strict=True))

@@ -51,7 +51,7 @@ def run_on_ray(
     context.enable_progress_bars = context.print_on_execution_start = False
     context.execution_options.preserve_order = ordered
     with ray.data.DataContext.current(context), unwrapped_errors():
-        dataset = ray.data.from_arrow(list(chunks))
+        dataset: Any = ray.data.from_arrow(list(chunks))
         whole = {"batch_size": None, "batch_format": "pyarrow"}
         if feed and capacity.gpus:
             dataset = dataset.map_batches(lambda chunk: feed(chunk), max_retries=RETRIES, **whole)

@@ -131,7 +131,8 @@ class Selection:
         size, disk = 2 * int(np.prod(shape)), os.statvfs(os.path.dirname(path))
         if size > (free := disk.f_bavail * disk.f_frsize):
             raise VistarayError(
-                f"This table's features need {size / 1e6:,.0f} MB in {os.path.dirname(path)}, which "
+                f"This table's features need {size / 1e6:,.0f} MB in "
+                f"{os.path.dirname(path)}, which "
                 f"has {free / 1e6:,.0f} MB free. Free some space, or set TMPDIR to a larger disk."
             )
         with open(path, "wb") as file:

@@ -45,7 +45,8 @@ def extract_table(
 ) -> dict[str, int]:
     with watch.stage("read"):
         role = "photo" if "photo" in reading.columns else "photos"
-        addresses, tagged, worded = [], False, False
+        addresses: list[str] = []
+        tagged = worded = False
         for row in stream_rows(
             table, Columns((role,), ("tags", "text"), reading.columns), reading.encoding
         ):

@@ -35,7 +35,7 @@ def _annotation(path: str | None) -> tuple[str | None, list[str]]:
 
 def pascal_voc(source: Source, tags_table: Any, reading: Reading) -> Iterator[dict[str, Any]]:
     splits: dict[str, str] = {}
-    labels = defaultdict(set)
+    labels: dict[str, set[str]] = defaultdict(set)
     for suffix, split in SPLITS.items():
         for name, path in source.matching(rf"Main/((?:[^/]+_)?){suffix}\.txt").items():
             for photo, *flag in map(str.split, lines(path)):

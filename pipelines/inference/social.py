@@ -71,7 +71,7 @@ class PhotoPredictor(Predictor):
     def records(self, answers: Answers) -> list[dict[str, Any]]:
         arrays, records = answers.arrays, []
         for number, row in enumerate(answers.rows):
-            record = {"id": row.id, "embedding": None, "tags": None, "labels": None}
+            record: dict[str, Any] = {"id": row.id, "embedding": None, "tags": None, "labels": None}
             if arrays["seen"][number]:
                 tags = arrays["tags"][number]
                 record |= {

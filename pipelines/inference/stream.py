@@ -1,4 +1,5 @@
-"""A model's answers for a whole table, in order: here if it is small, on Ray Data if it is large."""
+"""A model's answers for a whole table, in order: here if it is small, on Ray Data if it is
+large."""
 
 from collections.abc import Callable, Generator, Iterable, Iterator
 from itertools import islice

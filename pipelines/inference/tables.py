@@ -46,7 +46,8 @@ def rows_to_score(model: str, table: Any, reading: Reading, test_only: bool) -> 
         rows = [row for row in rows if row.split == "test"]
         if not rows:
             raise InputError(
-                f"{table_name(table)} has a split column but no test rows. Drop it to score all rows."
+                f"{table_name(table)} has a split column but no test rows. "
+                "Drop it to score all rows."
             )
     return targets.labelled(rows) if model == "vistanet" else rows
 

@@ -60,9 +60,12 @@ class Sentences:
     def vocabulary(self, reviews: np.ndarray) -> list[str]:
         if self.config.reader == "tuned":
             return []
-        used = np.unique(self.of_review.take(reviews).values)
+        used, times = np.unique(self.of_review.take(reviews).values, return_counts=True)
         at_least = 2 if self.config.reader == "frozen" else 1
-        spelled = (self.spelled(self.distinct[number]) for number in used)
+        spelled = (
+            self.spelled(self.distinct[n]) * count
+            for n, count in zip(used, times.tolist(), strict=True)
+        )
         return vocabulary(spelled, self.config.vocabulary_size, at_least)
 
     def terms(self, numbers: dict[str, int], tokens: Tokens | None) -> Ragged:

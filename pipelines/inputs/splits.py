@@ -29,10 +29,11 @@ def identities(rows: Sequence[Row], keys: Mapping[str, str]) -> np.ndarray:
 
 
 def likeness(rows: Sequence[Row], keys: Mapping[str, str]) -> np.ndarray:
-    """The same number for duplicates: rows with the same words or, without words, the same photos."""
+    """The same number for duplicates: rows with the same words or, without words, the same
+    photos."""
     worded = np.array([_hash(_wording(row)) if row.text else -1 for row in rows])
     bare = np.flatnonzero(worded < 0)
-    worded[bare] = identities([rows[place] for place in bare], keys)
+    worded[bare] = identities([rows[place] for place in bare.tolist()], keys)
     return worded
 
 

@@ -1,4 +1,5 @@
-"""Fetching a photo's URL: with time-outs, retries and a size cap, and only from public addresses."""
+"""Fetching a photo's URL: with time-outs, retries and a size cap, and only from public
+addresses."""
 
 import ipaddress
 import socket
@@ -66,7 +67,7 @@ class _PublicSecurePool(urllib3.HTTPSConnectionPool):
 def _pools(allow_private: bool) -> urllib3.PoolManager:
     pools = urllib3.PoolManager(32, maxsize=32, timeout=TIMEOUT, retries=RETRIES)
     if not allow_private:
-        pools.pool_classes_by_scheme = {"http": _PublicPool, "https": _PublicSecurePool}  # type: ignore[attr-defined]
+        pools.pool_classes_by_scheme = {"http": _PublicPool, "https": _PublicSecurePool}
     return pools
 
 

@@ -55,7 +55,8 @@ def _cards(
 def photo_page(
     predictor: PhotoPredictor, parts: Iterable[Answers], title: str, limit: int
 ) -> tuple[bytes, int]:
-    """The page for the first `limit` photos, with neighbours from the whole table, and their count."""
+    """The page for the first `limit` photos, with neighbours from the whole table, and their
+    count."""
     rows: list[Row] = []
     embeddings, readable = [], []
     for answers in parts:

@@ -55,7 +55,8 @@ def contest(
         )
     if not fresh.any():
         raise InputError(
-            f"Every row of {table_name(table)} was used to train one of the two models. Give new rows."
+            f"Every row of {table_name(table)} was used to train one of the two models. "
+            "Give new rows."
         )
     parts = [answers.only(fresh) for answers in parts]
     if predictors[0].config.model == "dman":

@@ -13,7 +13,8 @@ LOCK_LAPSES_SECONDS = 60
 
 @contextmanager
 def _locked(path: str) -> Iterator[None]:
-    """S3 creates an object only if it is absent. A holder that was killed loses the lock in time."""
+    """S3 creates an object only if it is absent. A holder that was killed loses the lock in
+    time."""
     holder, since = None, time.monotonic()
     while True:
         try:

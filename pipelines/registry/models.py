@@ -3,19 +3,17 @@
 import json
 import os
 import re
-import subprocess
 import tempfile
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from importlib.metadata import version
-from pathlib import Path
 from typing import Any
 
-import vistaray
 from vistaray.models.errors import InputError
 from vistaray.pipelines import storage
 from vistaray.pipelines.bundle import Bundle
 from vistaray.pipelines.registry.tracking import Run, Tracker, TrackingError
+from vistaray.pipelines.release import PACKAGE
 
 # What loading and predicting import. Ray is not among them.
 SERVING_PACKAGES = (
@@ -29,25 +27,8 @@ SERVING_PACKAGES = (
         "safetensors",
         "numpy",
     ),
-    *("pandas", "pyarrow", "pillow", "pillow-heif", "sentencex", "rich", "urllib3"),
+    *("pandas", "pyarrow", "pillow", "pillow-heif", "sentencex", "rich", "cyclopts", "urllib3"),
 )
-PACKAGE = Path(vistaray.__file__).parent
-
-
-def code_version() -> str:
-    """The release, the commit if this is a checkout, and a digest of the source that ran."""
-    sources = sorted(
-        path for part in ("jobs", "pipelines", "models") for path in (PACKAGE / part).rglob("*.py")
-    )
-    described = (
-        f"{vistaray.__version__}+{storage.digest(*(path.read_bytes() for path in sources))[:8]}"
-    )
-    if not (PACKAGE.parent / ".git").exists():
-        return described
-    git = subprocess.run(
-        "git rev-parse --short HEAD", shell=True, cwd=PACKAGE, capture_output=True, text=True
-    )
-    return f"{described} {git.stdout}".strip()
 
 
 def save_model(bundle: Bundle, folder: str) -> None:

@@ -96,7 +96,8 @@ class Index:
         return [known.index(name) for name in dict.fromkeys(names)]
 
     def by_tags(self, numbers: Sequence[int], top: int) -> list[dict[str, Any]]:
-        """Ranked by the geometric mean of the tags' probabilities, so a photo must show them all."""
+        """Ranked by the geometric mean of the tags' probabilities, so a photo must show them
+        all."""
         sums = np.concatenate([part[numbers].sum(0, dtype=np.float32) for part in self._tag_scores])
         rows = nearest.best(sums, top + len(self.manifest["replaced"]))
         return self._hits(rows, np.exp(sums[rows] / len(numbers)), top)

@@ -1,4 +1,5 @@
-"""Answering a search. The last index stays open, and torch is loaded only if pixels are involved."""
+"""Answering a search. The last index stays open, and torch is loaded only if pixels are
+involved."""
 
 import os
 from collections.abc import Sequence

@@ -10,7 +10,6 @@ from typing import Any
 import numpy as np
 import ray
 
-from vistaray.models.errors import VistarayError
 from vistaray.models.metrics import Scores
 from vistaray.pipelines import storage
 from vistaray.pipelines.cluster import unwrapped_errors
@@ -19,7 +18,7 @@ from vistaray.pipelines.inputs.settings import changed
 from vistaray.pipelines.training.ddp import run_ddp
 from vistaray.pipelines.training.job import Job
 from vistaray.pipelines.training.variants import PLAIN, variants_for
-from vistaray.pipelines.training.worker import Plan, staged_data, work
+from vistaray.pipelines.training.worker import Plan, staged_data, succeeded, work
 
 DMAN_COLUMNS = (
     *("micro_precision", "micro_recall", "micro_f1", "macro_precision", "macro_recall", "macro_f1"),
@@ -33,9 +32,7 @@ def _scores(plan: Plan, regression: bool) -> dict[str, Scores]:
         from vistaray.pipelines.training.plain import plain_scores
 
         return plain_scores(staged_data(plan))
-    if isinstance(outcome := work(plan), VistarayError):
-        raise outcome
-    return outcome.scores
+    return succeeded(work(plan)).scores
 
 
 def _run(job: Job, plans: dict[Key, Plan]) -> Iterator[tuple[Key, dict[str, Scores]]]:
@@ -44,7 +41,7 @@ def _run(job: Job, plans: dict[Key, Plan]) -> Iterator[tuple[Key, dict[str, Scor
     for key, plan in plans.items():
         regression = key[0] == PLAIN and plan.config.model == "vistanet"
         if workers > 1 and not (regression or getattr(plan.config, "closed_form", False)):
-            yield key, run_ddp(plan, workers, job.meet, lambda progress: None).scores
+            yield key, succeeded(run_ddp(plan, workers, job.meet, lambda progress: None)).scores
         else:
             task = ray.remote(num_cpus=plan.share.cpus, num_gpus=plan.share.gpus)(_scores)
             calls[task.remote(plan, regression)] = key

@@ -24,8 +24,8 @@ def _worker(settings: dict[str, Any]) -> Trained | VistarayError:
     from ray.util import get_current_placement_group
 
     plan, context = settings["plan"], get_context()
-    if context.get_world_rank() == 0:
-        storage.write_json(f"{plan.folder}/workers.json", get_current_placement_group().id.hex())
+    if context.get_world_rank() == 0 and (group := get_current_placement_group()):
+        storage.write_json(f"{plan.folder}/workers.json", group.id.hex())
     if plan.share.gpus and context.get_world_size() > 1:
         from ray.train.torch import get_device
 
@@ -43,7 +43,8 @@ def _worker(settings: dict[str, Any]) -> Trained | VistarayError:
 
 
 def release_workers(folder: str) -> None:
-    """Free what a run reserved, after the process that drove it was killed, as a stopped trial is."""
+    """Free what a run reserved, after the process that drove it was killed, as a stopped trial
+    is."""
     import ray
     from ray.util.placement_group import PlacementGroup
 
@@ -65,7 +66,8 @@ def _following(plan: Plan, workers: int, on_progress: OnProgress) -> Iterator[No
                     on_progress(last := progress)
             if last is None and time.monotonic() - started > waited:
                 note(
-                    f"Still waiting after {waited} s for {workers} worker(s) with {plan.share.cpus:g} "
+                    f"Still waiting after {waited} s for {workers} worker(s) with "
+                    f"{plan.share.cpus:g} "
                     f"CPU(s) and {plan.share.gpus:g} GPU(s) each to start and copy their features."
                 )
                 waited += 60
@@ -81,7 +83,9 @@ def _following(plan: Plan, workers: int, on_progress: OnProgress) -> Iterator[No
         on_progress(progress)
 
 
-def run_ddp(plan: Plan, workers: int, meet: str | None, on_progress: OnProgress) -> Trained:
+def run_ddp(
+    plan: Plan, workers: int, meet: str | None, on_progress: OnProgress, restarts: int = RESTARTS
+) -> Trained | VistarayError:
     """`meet` is a private folder if all workers are on this machine."""
     from ray.train import FailureConfig, RunConfig, ScalingConfig, TrainingFailedError
     from ray.train.torch import TorchTrainer
@@ -111,7 +115,7 @@ def run_ddp(plan: Plan, workers: int, meet: str | None, on_progress: OnProgress)
         run_config=RunConfig(
             name="ray",
             storage_path=plan.folder,
-            failure_config=FailureConfig(max_failures=RESTARTS),
+            failure_config=FailureConfig(max_failures=restarts),
         ),
     )
     try:
@@ -120,11 +124,7 @@ def run_ddp(plan: Plan, workers: int, meet: str | None, on_progress: OnProgress)
     except SystemExit:  # how Ray Train ends after Ctrl-C
         raise KeyboardInterrupt from None
     except TrainingFailedError as error:
-        raise VistarayError(
-            f"Training failed {RESTARTS + 1} times. The last time: {error}"
-        ) from None
+        raise VistarayError(f"Training failed, after {restarts} restart(s): {error}") from None
     if outcome is None:
         raise KeyboardInterrupt
-    if isinstance(outcome, VistarayError):
-        raise outcome
     return outcome

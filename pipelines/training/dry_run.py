@@ -55,7 +55,8 @@ def dry_run(request: Request) -> dict[str, Any]:
         note("That is more than --max-unreadable allows, so training would stop.")
     if unread:
         note(
-            f"{unread:,} photos were found but not read, so copies among them would go unnoticed here."
+            f"{unread:,} photos were found but not read, so copies among them would go "
+            "unnoticed here."
         )
     known = keys | {address: address for address in failures.reasons}
     sides = splits.assign(rows, known)

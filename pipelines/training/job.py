@@ -24,13 +24,14 @@ from vistaray.pipelines.inputs.tables import table_name
 from vistaray.pipelines.pages.explanations import explanation_page
 from vistaray.pipelines.registry import models
 from vistaray.pipelines.registry.tracking import Run, Tracker, TrackingError
+from vistaray.pipelines.release import code_version
 from vistaray.pipelines.training import checkpoints, report
 from vistaray.pipelines.training.ddp import run_ddp
 from vistaray.pipelines.training.prepared import Prepared
 from vistaray.pipelines.training.request import Request
 from vistaray.pipelines.training.reviews import prepare_reviews
 from vistaray.pipelines.training.social import prepare_photos
-from vistaray.pipelines.training.worker import Plan, Trained, staging_folder
+from vistaray.pipelines.training.worker import Plan, Trained, staging_folder, succeeded
 
 EXPLAINED_ROWS = 12
 
@@ -116,7 +117,7 @@ class Job(ExitStack):
             "model": request.config.model,
             "table": table_name(request.table),
             "data_fingerprint": self.prepared.fingerprint,
-            "code_version": models.code_version(),
+            "code_version": code_version(),
         }
         params = dataclasses.asdict(request.config) | {"workers": request.workers}
         run = self.tracker.start(request.name, params, tags, earlier and earlier["run_id"])
@@ -150,7 +151,7 @@ class Job(ExitStack):
                 if run:
                     run.log_curves(history, patient=True)
 
-            return run_ddp(plan, self.request.workers, self.meet, show)
+            return succeeded(run_ddp(plan, self.request.workers, self.meet, show))
 
     def publish(self, plan: Plan, trained: Trained) -> dict[str, Any]:
         """Log and register a trained model. Returns the keys that `train` and `tune` share."""
@@ -161,10 +162,10 @@ class Job(ExitStack):
         }
         bundle = dataclasses.replace(prepared.bundle, config=plan.config, weights=weights)
         split = "test" if trained.scores["test"] else "valid"
-        facts = {
+        facts: dict[str, Any] = {
             "config": dataclasses.asdict(plan.config),
             "data_fingerprint": prepared.fingerprint,
-            "code_version": models.code_version(),
+            "code_version": code_version(),
         }
         facts |= {
             f"{s}_{k}": v

@@ -87,14 +87,16 @@ def prepare_reviews(
                 initial["reader.words.weight"] = read_glove(config.glove, vocabulary)
             else:
                 note(
-                    "Without GloVe, word vectors start at random, unlike the paper's. Use --set glove=FILE."
+                    "Without GloVe, word vectors start at random, unlike the paper's. "
+                    "Use --set glove=FILE."
                 )
             if backbone:
                 initial["mean_photo"] = _mean_photo(config.mean_photo, backbone, addresses[0])
         terms = sentences.terms({term: number for number, term in enumerate(vocabulary)}, tokens)
         if cut := sentences.reviews_cut(encoders):
             note(
-                f"{cut:,} review(s) were cut to max_sentences={config.max_sentences} of max_words={config.max_words}."
+                f"{cut:,} review(s) were cut to max_sentences={config.max_sentences} of "
+                f"max_words={config.max_words}."
             )
 
     vectors = initial.get("reader.words.weight")

@@ -58,7 +58,8 @@ def _distribution(config: Any, key: str, given: Any) -> BaseDistribution:
             except ValueError as error:
                 raise InputError(f"--space, {key}: {error}") from None
     raise InputError(
-        f"--space, {key}: write a list of choices, or {{low: A, high: B}} with an optional log: true."
+        f"--space, {key}: write a list of choices, or {{low: A, high: B}} with an optional "
+        "log: true."
     )
 
 

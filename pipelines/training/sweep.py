@@ -1,6 +1,7 @@
 """A sweep on Ray Tune: Optuna proposes settings, and ASHA stops the trials that lag."""
 
 import json
+import math
 import time
 from contextlib import suppress
 from types import SimpleNamespace
@@ -18,7 +19,7 @@ from vistaray.pipelines.console import Bar, note
 from vistaray.pipelines.inputs.settings import changed
 from vistaray.pipelines.process import hush
 from vistaray.pipelines.registry.tracking import Run, TrackingError
-from vistaray.pipelines.training.ddp import release_workers
+from vistaray.pipelines.training.ddp import RESTARTS, release_workers
 from vistaray.pipelines.training.job import Job
 from vistaray.pipelines.training.ledger import Ledger, Trial
 from vistaray.pipelines.training.trial import LAST_EPOCH, run_trial
@@ -33,13 +34,13 @@ class _Scheduler(ASHAScheduler):
         super().__init__("epoch", "merit", "max", LAST_EPOCH, grace, reduction_factor=2)
         for past in ledger.trials:  # a resumed sweep judges new trials against the earlier ones
             trial: Any = SimpleNamespace(trial_id=f"past-{past.number}")
-            self.on_trial_add(None, trial)
+            self.on_trial_add(trial, trial)  # neither call uses its controller
             for scores in past.history if past.status != "running" else ():
                 super().on_trial_result(
-                    None, trial, {"epoch": scores["epoch"], "merit": ledger.merit(scores)}
+                    trial, trial, {"epoch": scores["epoch"], "merit": ledger.merit(scores)}
                 )
 
-    def on_trial_result(self, controller: Any, trial: Any, result: dict[str, Any]) -> str:  # type: ignore[override]
+    def on_trial_result(self, controller: Any, trial: Any, result: dict[str, Any]) -> str:
         decision = super().on_trial_result(controller, trial, result)
         # The preset always runs in full: it is what the others have to beat.
         return (
@@ -87,8 +88,10 @@ class Sweep(tune.Callback):
             changed(self.config, trial.settings), f"trial-{trial.number}", **options
         )
 
-    def suggest(self, trial_id: str) -> dict[str, Any]:
+    def suggest(self, trial_id: str) -> Any:
         trials = self.ledger.trials
+        if time.time() > self.deadline:
+            return Searcher.FINISHED
         if self.waiting:
             trial = self.waiting.pop(0)
         else:
@@ -103,6 +106,7 @@ class Sweep(tune.Callback):
         return {
             "number": trial.number,
             "plan": plan,
+            "deadline": self.deadline,
             "metric": self.ledger.metric,
             "workers": self.job.request.workers,
             "meet": self.job.meet,
@@ -111,6 +115,8 @@ class Sweep(tune.Callback):
     def run(self, count: int, max_concurrent: int | None, seconds: float | None) -> Trial:
         """Bring the sweep to `count` trials, and return the best."""
         job, workers = self.job, self.job.request.workers
+        # Trials watch the clock themselves, so none is killed before it can say what it holds.
+        self.deadline = time.time() + (math.inf if seconds is None else seconds)
         ended = len(self.ledger.trials) - len(self.waiting)
         slots = job.capacity.gpus / job.share.gpus if job.share.gpus else job.capacity.cpus
         at_once = max(
@@ -118,7 +124,7 @@ class Sweep(tune.Callback):
         )
         self.share = job.capacity.share(workers, job.share.gpus, at_once)
         # A trial that only starts a Ray Train run holds no CPU, or its workers could wait for ever.
-        held = (
+        held: dict[str, Any] = (
             {"CPU": self.share.cpus, "GPU": self.share.gpus}
             if workers == 1
             else {"memory": 1 << 26}
@@ -136,7 +142,7 @@ class Sweep(tune.Callback):
                     callbacks=[self],
                     resources_per_trial=tune.PlacementGroupFactory([held]),
                     max_concurrent_trials=at_once,
-                    time_budget_s=seconds,
+                    max_failures=RESTARTS,
                     reuse_actors=workers == 1,
                     raise_on_failed_trial=False,
                     trial_dirname_creator=lambda trial: trial.trial_id,
@@ -174,6 +180,8 @@ class Sweep(tune.Callback):
 
     def _end(self, trial: Trial, status: str) -> None:
         trial.status = status
+        if trial.error:
+            note(f"Trial {trial.number} failed, and the sweep goes on. {trial.error}")
         release_workers(f"{self.job.folder}/trial-{trial.number}")
         self._log(trial, status)
         self.ledger.save()
@@ -195,22 +203,25 @@ class Sweep(tune.Callback):
 
     def on_trial_result(
         self, iteration: int, trials: Any, trial: Any, result: dict[str, Any], **info: Any
-    ) -> None:  # type: ignore[override]
+    ) -> None:
         mine, news = self.ledger.trials[trial.config["number"]], json.loads(result["news"])
         mine.history, mine.scores = news["history"], news.get("scores", {})
+        mine.error = news.get("error")
         mine.start_seconds = round(max(0.0, news["ready"] - self.began[mine.number]), 2)
         self._log(mine)
         self.ledger.save()
 
-    def on_trial_complete(self, iteration: int, trials: Any, trial: Any, **info: Any) -> None:  # type: ignore[override]
+    def on_trial_complete(self, iteration: int, trials: Any, trial: Any, **info: Any) -> None:
         mine = self.ledger.trials[trial.config["number"]]
-        self._end(mine, "finished" if mine.scores else "stopped")
+        self._end(mine, "failed" if mine.error else "finished" if mine.scores else "stopped")
+
+    def on_trial_recover(self, iteration: int, trials: Any, trial: Any, **info: Any) -> None:
+        release_workers(f"{self.job.folder}/trial-{trial.config['number']}")
 
     def on_trial_error(self, iteration: int, trials: Any, trial: Any, **info: Any) -> None:
         mine = self.ledger.trials[trial.config["number"]]
         error = trial.get_pickled_error() or trial.get_error() or VistarayError("its process died")
         mine.error = storage.redacted(str(root_cause(error)).strip().splitlines()[-1])
-        note(f"Trial {mine.number} failed, and the sweep goes on. {mine.error}")
         self._end(mine, "failed")
 
 

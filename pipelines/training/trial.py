@@ -11,7 +11,7 @@ from vistaray.pipelines.training.ddp import run_ddp
 from vistaray.pipelines.training.ledger import merit
 from vistaray.pipelines.training.worker import Plan, work
 
-LAST_EPOCH = 10**6  # a finished trial reports this, which ends it
+LAST_EPOCH = 10**6  # reporting this ends a trial
 
 
 def run_trial(settings: dict[str, Any]) -> None:
@@ -21,7 +21,7 @@ def run_trial(settings: dict[str, Any]) -> None:
     ready: list[float] = []
 
     def report(epoch: int, **more: Any) -> None:
-        news = {"history": history, "ready": ready[0]} | more
+        news = {"history": history, "ready": min(ready, default=0)} | more
         score = merit(plan.config, settings["metric"], history[-1]) if history else 0
         tune.report({"epoch": epoch, "merit": score, "news": json.dumps(news)})
 
@@ -31,11 +31,14 @@ def run_trial(settings: dict[str, Any]) -> None:
             history.append(scores)
             if len(history) < plan.config.epochs:  # stopping after the last would save nothing
                 report(len(history))
+        if time.time() > settings["deadline"]:
+            report(LAST_EPOCH)
 
     if settings["workers"] == 1:
         outcome = work(plan, follow)
-    else:
-        outcome = run_ddp(plan, settings["workers"], settings["meet"], follow)
+    else:  # Tune does the restarting. Ray Train's would take back the workers of a stopped trial.
+        outcome = run_ddp(plan, settings["workers"], settings["meet"], follow, restarts=0)
     if isinstance(outcome, VistarayError):
-        raise outcome
-    report(LAST_EPOCH, scores=outcome.scores["valid"])
+        report(LAST_EPOCH, error=str(outcome))
+    else:
+        report(LAST_EPOCH, scores=outcome.scores["valid"])

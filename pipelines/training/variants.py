@@ -11,9 +11,10 @@ Variants = dict[str, dict[str, Any]]
 def _reviews(config: Any, photos: bool) -> Variants:
     no_photos = {"photo_path": "none"}
     if config.reader == "words":
-        flat, han = {"hierarchy": False, "attention": "none"}, {"attention": "text"}
+        flat: dict[str, Any] = {"hierarchy": False, "attention": "none"}
+        han = {"attention": "text"}
         bases: Variants = {"BiGRU": flat, "HAN": han}
-        ladder = {
+        ladder: Variants = {
             "BiGRU": flat,
             "+ hierarchy": {"attention": "none"},
             "+ text attention (HAN)": han,
@@ -24,7 +25,7 @@ def _reviews(config: Any, photos: bool) -> Variants:
             "Text attention": {"attention": "text"},
         }
         ladder = dict(bases)
-    variants = {name: settings | no_photos for name, settings in ladder.items()}
+    variants: Variants = {name: settings | no_photos for name, settings in ladder.items()}
     if photos:
         variants["+ visual attention (VistaNet)"] = {"attention": "visual"} | no_photos
         if config.photo_path == "gate":

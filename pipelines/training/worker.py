@@ -82,3 +82,9 @@ def work(plan: Plan, on_progress: OnProgress | None = None) -> Trained | Vistara
         best_epoch=state.best_epoch,
         nodes=task.ranks.collect(ray.get_runtime_context().get_node_id()),
     )
+
+
+def succeeded(outcome: Trained | VistarayError) -> Trained:
+    if isinstance(outcome, VistarayError):
+        raise outcome
+    return outcome

@@ -163,7 +163,7 @@ def test_wrong_input_loses_nothing(vistanet, reviews, store, table, tmp_path):
 def test_the_callers_session_is_left_as_it_was(ray_session, store, tmp_path, monkeypatch):
     monkeypatch.delenv("TOKENIZERS_PARALLELISM")
     mlflow.set_tracking_uri(own := f"sqlite:///{tmp_path}/own.db")
-    monkeypatch.delenv("MLFLOW_TRACKING_URI", raising=False)
+    del os.environ["MLFLOW_TRACKING_URI"]  # which that call exports
 
     def state():
         loggers = [logging.getLogger(name) for name in ("", "ray", "mlflow")]

@@ -7,8 +7,9 @@ import pytest
 import yaml
 
 import vistaray
-from tests.support import QUICK_DMAN, QUICK_VISTANET, client_for, read_rows, weights_of
+from tests.support import LIGHT, QUICK_DMAN, QUICK_VISTANET, client_for, read_rows, weights_of
 from vistaray import InputError, VistarayError
+from vistaray.pipelines import synthetic
 
 pytestmark = pytest.mark.usefixtures("ray_session")
 
@@ -84,15 +85,9 @@ def test_two_workers_match_one_on_rows_that_do_not_divide(model, reviews, social
     }
 
 
-def test_the_paper_preset_beats_itself_with_shuffled_photos(vistanet, reviews, store):
-    settings = QUICK_VISTANET | {
-        "hidden_size": 16,
-        "attention_size": 32,
-        "optimizer": "adamw",
-        "lr": 0.005,
-        "epochs": 30,
-        "dropout": 0.1,
-    }
+def test_the_paper_preset_beats_itself_with_shuffled_photos(store, tmp_path):
+    """Learning its words from nothing, it needs more rows and steps than the default does."""
+    reviews, settings = synthetic.reviews(tmp_path, 1401), LIGHT | {"lr": 0.003, "epochs": 35}
     real, shuffled = (
         vistaray.train(
             "vistanet",
