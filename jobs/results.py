@@ -49,12 +49,13 @@ class Result:
                 + "</tr>"
             )
 
-        return "".join(
-            f"<pre>{html.escape(block)}</pre>"
-            if isinstance(block, str)
-            else f"<table>{line(block[0], 'th')}{''.join(line(row, 'td') for row in block[1:])}</table>"
-            for block in self.blocks()
-        )
+        def shown(block: Block) -> str:
+            if isinstance(block, str):
+                return f"<pre>{html.escape(block)}</pre>"
+            body = "".join(line(row, "td") for row in block[1:])
+            return f"<table>{line(block[0], 'th')}{body}</table>"
+
+        return "".join(map(shown, self.blocks()))
 
 
 def score_grid(rows: Mapping[str, Mapping[str, float]]) -> Grid:

@@ -179,17 +179,22 @@ class Cluster(ExitStack):
         return ray.get(calls, timeout=300)
 
     def _require_shared(self, store: str) -> None:
-        probe = f"{store}/.{uuid.uuid4().hex}.partial"
-        storage.write_bytes(probe, b"")
+        storage.write_bytes(probe := f"{store}/.{uuid.uuid4().hex}.partial", b"")
         try:
-            seen = self.on_every_node(storage.is_file, probe)
+            self.require_visible(probe, f"--storage {store}")
         finally:
             storage.remove(probe)
+
+    def require_visible(self, path: str, what: str) -> None:
+        """Refuse a local file that other nodes would not find."""
+        if self.start().machines == 1 or "://" in path or not storage.is_file(path):
+            return
+        seen = self.on_every_node(storage.is_file, path)
         # While the head is alone, only a mounted file system can be expected on nodes yet to come.
-        if not all(seen) or (len(seen) == 1 and not _on_network_mount(store)):
+        if not all(seen) or (len(seen) == 1 and not _on_network_mount(path)):
             raise InputError(
-                f"--storage {store} is on this node only, and the cluster's other nodes "
-                "cannot see it. Use an s3:// address, or a folder mounted on every node."
+                f"{what} is on this node only, and the cluster's other nodes cannot see it. "
+                "Use an s3:// address, or a folder mounted on every node."
             )
 
 

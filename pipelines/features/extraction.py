@@ -114,6 +114,7 @@ def encode_photos(
         if cluster.capacity and run is not run_here:
             import ray
 
+            cluster.require_visible(todo[0], f"The photo {todo[0]}")
             shared, size = ray.put(held), GPU_PHOTO_CHUNK if cluster.capacity.gpus else size
         feed = partial(
             _read, Decoder.of(backbone.spec, outputs), shared, reading.allow_private_urls

@@ -33,10 +33,12 @@ def _step(bundle: Bundle, allow_private: bool, device: torch.device) -> Step:
 
 
 def answers_on_ray(
-    predictor: Predictor, chunks: Iterable[list[Row]]
+    predictor: Predictor, chunks: Iterable[list[Row]], photo: str
 ) -> Generator[Answers, None, None]:
+    """`photo` is any one of the table's, or empty."""
     factory = partial(_step, predictor.bundle, predictor.allow_private)
     with Cluster() as cluster:
+        cluster.require_visible(photo, f"The photo {photo}")
         for window in batched(map(_boxed, chunks), WINDOW_ROWS // predictor.chunk):
             for done in run_on_ray(cluster, window, factory, ordered=True):
                 yield from _opened(done)

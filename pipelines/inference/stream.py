@@ -23,15 +23,16 @@ def answers_for(
     predictor: Predictor, rows: Callable[[], Iterable[Row]], reading: Reading, store: str | None
 ) -> Iterator[Answers]:
     """`rows` is called twice. The first pass finds any bad row before there is work to lose."""
-    count = photos = 0
+    count, photos, example = 0, 0, ""
     for row in rows():
         count, photos = count + 1, photos + len(predictor.photos_of(row))
+        example = example or next(iter(predictor.photos_of(row)), "")
     failures = Failures(photos, reading.max_unreadable, store)
     chunks = batched(rows(), predictor.chunk)
     if count > RAY_ABOVE_ROWS:
         from vistaray.pipelines.inference.distributed import answers_on_ray
 
-        parts: Generator[Answers, None, None] = answers_on_ray(predictor, chunks)
+        parts: Generator[Answers, None, None] = answers_on_ray(predictor, chunks, example)
     else:
         parts = (predictor.answer(chunk) for chunk in chunks)
     try:

@@ -191,7 +191,10 @@ class Failures:
         lines = [(spreadsheet_safe(storage.redacted(a)), why) for a, why in self.reasons.items()]
         csv.writer(listed).writerows([("photo", "reason"), *lines])
         path = f"{self.store}/unreadable/{storage.digest(*sorted(self.reasons))[:12]}.csv"
-        storage.write_bytes(path, listed.getvalue().encode(errors="backslashreplace"))
+        try:
+            storage.write_bytes(path, listed.getvalue().encode(errors="backslashreplace"))
+        except OSError as error:  # a read-only store is no reason to lose a prediction
+            return f"{summary} Their list could not be saved: {error}"
         return f"{summary} They are listed in {path}."
 
     def report(self) -> None:

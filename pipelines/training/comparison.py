@@ -15,7 +15,7 @@ from vistaray.pipelines import storage
 from vistaray.pipelines.cluster import unwrapped_errors
 from vistaray.pipelines.console import Bar, note
 from vistaray.pipelines.inputs.settings import changed
-from vistaray.pipelines.training.ddp import run_ddp
+from vistaray.pipelines.training.launch import launch
 from vistaray.pipelines.training.job import Job
 from vistaray.pipelines.training.variants import PLAIN, variants_for
 from vistaray.pipelines.training.worker import Plan, staged_data, succeeded, work
@@ -41,7 +41,7 @@ def _run(job: Job, plans: dict[Key, Plan]) -> Iterator[tuple[Key, dict[str, Scor
     for key, plan in plans.items():
         regression = key[0] == PLAIN and plan.config.model == "vistanet"
         if workers > 1 and not (regression or getattr(plan.config, "closed_form", False)):
-            yield key, succeeded(run_ddp(plan, workers, job.meet, lambda progress: None)).scores
+            yield key, succeeded(launch(plan, workers, job.meet, lambda progress: None)).scores
         else:
             task = ray.remote(num_cpus=plan.share.cpus, num_gpus=plan.share.gpus)(_scores)
             calls[task.remote(plan, regression)] = key

@@ -26,7 +26,7 @@ from vistaray.pipelines.registry import models
 from vistaray.pipelines.registry.tracking import Run, Tracker, TrackingError
 from vistaray.pipelines.release import code_version
 from vistaray.pipelines.training import checkpoints, report
-from vistaray.pipelines.training.ddp import run_ddp
+from vistaray.pipelines.training.launch import launch
 from vistaray.pipelines.training.prepared import Prepared
 from vistaray.pipelines.training.request import Request
 from vistaray.pipelines.training.reviews import prepare_reviews
@@ -133,7 +133,7 @@ class Job(ExitStack):
         )
 
     def train(self, plan: Plan, run: Run | None = None) -> Trained:
-        """On Ray Train, with a progress bar, and curves logged to `run` as they come."""
+        """With a progress bar, and curves logged to `run` as they come."""
         with Bar("Training", 1, "steps") as bar:
 
             def show(progress: dict[str, Any]) -> None:
@@ -151,7 +151,7 @@ class Job(ExitStack):
                 if run:
                     run.log_curves(history, patient=True)
 
-            return succeeded(run_ddp(plan, self.request.workers, self.meet, show))
+            return succeeded(launch(plan, self.request.workers, self.meet, show))
 
     def publish(self, plan: Plan, trained: Trained) -> dict[str, Any]:
         """Log and register a trained model. Returns the keys that `train` and `tune` share."""

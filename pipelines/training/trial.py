@@ -7,7 +7,7 @@ from typing import Any
 from ray import tune
 
 from vistaray.models.errors import VistarayError
-from vistaray.pipelines.training.ddp import run_ddp
+from vistaray.pipelines.training.launch import launch
 from vistaray.pipelines.training.ledger import merit
 from vistaray.pipelines.training.worker import Plan, work
 
@@ -37,7 +37,7 @@ def run_trial(settings: dict[str, Any]) -> None:
     if settings["workers"] == 1:
         outcome = work(plan, follow)
     else:  # Tune does the restarting. Ray Train's would take back the workers of a stopped trial.
-        outcome = run_ddp(plan, settings["workers"], settings["meet"], follow, restarts=0)
+        outcome = launch(plan, settings["workers"], settings["meet"], follow, restarts=0)
     if isinstance(outcome, VistarayError):
         report(LAST_EPOCH, error=str(outcome))
     else:

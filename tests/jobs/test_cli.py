@@ -90,7 +90,8 @@ def test_help_and_a_dry_run_load_nothing_heavy(social, tmp_path):
 import sys
 from vistaray.jobs.cli import run
 assert run(["train", "--help"]) == 0 and not {"numpy", "pyarrow"} & sys.modules.keys()
-assert run(["train", "dman", sys.argv[1], "--dry-run"]) == 0 and not {"torch", "ray", "mlflow"} & sys.modules.keys()
+assert run(["train", "dman", sys.argv[1], "--dry-run"]) == 0
+assert not {"torch", "ray", "mlflow"} & sys.modules.keys()
 """
     done = subprocess.run(
         [sys.executable, "-c", script, social], cwd=tmp_path, capture_output=True, text=True

@@ -122,7 +122,16 @@ def test_jobs_on_a_two_node_cluster(bucket, checkout, tmp_path):
 
         settings = as_options(QUICK_DMAN | {"epochs": 10, "min_steps": 600})
         with submission(
-            "train", "dman", table, *settings, "--workers", 2, "--storage", store
+            "train",
+            "dman",
+            table,
+            *settings,
+            "--workers",
+            2,
+            "--gpus-per-worker",
+            0,
+            "--storage",
+            store,
         ) as job:
             wait_for(
                 lambda: (
@@ -142,7 +151,16 @@ def test_jobs_on_a_two_node_cluster(bucket, checkout, tmp_path):
         assert os.environ["AWS_SECRET_ACCESS_KEY"] not in str(run)
 
         tuned = submit(
-            "tune", "dman", table, *as_options(QUICK_DMAN), "--trials", 2, "--storage", store
+            "tune",
+            "dman",
+            table,
+            *as_options(QUICK_DMAN),
+            "--trials",
+            2,
+            "--gpus-per-worker",
+            0.5,
+            "--storage",
+            store,
         )
         assert (tuned["trials"], tuned["alias"]) == (2, "challenger")
         assert (

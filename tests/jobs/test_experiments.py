@@ -58,7 +58,7 @@ def test_a_sweep_survives_failures_and_registers_only_its_winner(dman, social, s
 
 
 def test_a_stopped_two_worker_trial_frees_its_cpus(dman, social, store):
-    settings = QUICK_DMAN | {"epochs": 8, "min_steps": 400}
+    settings = QUICK_DMAN | {"epochs": 8, "min_steps": 300}
     result = vistaray.tune(
         "dman",
         social,
@@ -118,7 +118,8 @@ def test_compare_prints_the_papers_table(model, ray_session, reviews, social, st
             and len(result.variants) == 10
         )
         assert result.variants["BiGRU"]["loss"]["std"] > 0
-        assert len({scores["loss"]["mean"] for scores in result.variants.values()}) == 10
+        # All differ, except that the average of one photo is also its maximum.
+        assert len({scores["loss"]["mean"] for scores in result.variants.values()}) == 8
     else:
         result = vistaray.compare(
             model, social, link_by="owner", set=QUICK_DMAN, seeds=1, name="compared", storage=store

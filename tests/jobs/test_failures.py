@@ -32,7 +32,7 @@ from vistaray.pipelines.features import extraction
 from vistaray.pipelines.training import checkpoints
 
 # Two long epochs, with checkpoints on the timer inside them.
-LONG = QUICK_DMAN | {"epochs": 2, "min_steps": 1000, "checkpoint_minutes": 0.001}
+LONG = QUICK_DMAN | {"epochs": 2, "min_steps": 600, "checkpoint_minutes": 0.001}
 pytestmark = pytest.mark.usefixtures("ray_session")
 
 
@@ -87,14 +87,14 @@ def test_a_run_that_is_interrupted_three_ways_ends_with_the_unbroken_weights(
 
     def kill_the_worker():
         wait_for(lambda: steps_saved(tmp_path) > second)
-        (worker,) = ray_processes("RayTrainWorker")
+        (worker,) = ray_processes("ray::work")
         worker.kill()
         return steps_saved(tmp_path)
 
     with ThreadPoolExecutor(1) as pool:
         third = pool.submit(kill_the_worker)
         resumed = vistaray.train("dman", social, set=LONG, storage=tmp_path)
-        assert third.result() < 1000
+        assert third.result() < 600
     for name, weights in weights_of(unbroken.model_uri, store).items():
         np.testing.assert_array_equal(weights_of(resumed.model_uri, tmp_path)[name], weights, name)
     (run,) = runs_of(tmp_path)

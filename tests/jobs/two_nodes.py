@@ -1,6 +1,7 @@
 """A real two-node Ray cluster on loopback, for `test_cluster_job.py`. Run it with a scratch HOME.
 
-Each node has one CPU and a TMPDIR of its own. Each line on stdin replaces the second node.
+Each node has one CPU and a TMPDIR of its own. The head claims a GPU that it lacks, so work is
+scheduled as on GPUs and computed on the CPU. Each line on stdin replaces the second node.
 """
 
 import os
@@ -15,12 +16,12 @@ cluster = Cluster()
 
 
 def add_node(name, **options):
-    (home / name).mkdir()
+    (home / name / "ray").mkdir(parents=True)
     os.environ["TMPDIR"] = str(home / name)
     return cluster.add_node(num_cpus=1, **options)
 
 
-add_node("head", include_dashboard=True, dashboard_port=port, temp_dir=sys.argv[2])
+add_node("head", num_gpus=1, include_dashboard=True, dashboard_port=port, temp_dir=sys.argv[2])
 second = add_node("node-0")
 for number, _ in enumerate(sys.stdin, 1):
     cluster.remove_node(second, allow_graceful=False)

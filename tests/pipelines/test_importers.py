@@ -125,11 +125,12 @@ def test_mirflickr_takes_the_broad_labels(imported):
 
 
 def test_pascal_joins_tags_and_owners(imported, table):
+    annotation = "<annotation><owner><flickrid>{}</flickrid></owner>{}</annotation>"
     files = {
         "ImageSets/Main/cat_trainval.txt": "000005  1\n000007 -1\n000009  0\n",
         "ImageSets/Main/val.txt": "000007\n",
-        "Annotations/000005.xml": "<annotation><owner><flickrid>owner-1</flickrid></owner></annotation>",
-        "Annotations/000007.xml": "<annotation><owner><flickrid>?</flickrid></owner><object><name>bus</name></object></annotation>",
+        "Annotations/000005.xml": annotation.format("owner-1", ""),
+        "Annotations/000007.xml": annotation.format("?", "<object><name>bus</name></object>"),
     }
     rows = imported("pascal-voc", files, tags=table([{"id": 5, "tags": "kitten, pet"}]))
     assert [

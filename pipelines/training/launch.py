@@ -1,4 +1,4 @@
-"""Running a plan on Ray Train, while following its progress."""
+"""Running a plan on Ray, while following its progress."""
 
 import threading
 import time
@@ -26,7 +26,7 @@ def _worker(settings: dict[str, Any]) -> Trained | VistarayError:
     plan, context = settings["plan"], get_context()
     if context.get_world_rank() == 0 and (group := get_current_placement_group()):
         storage.write_json(f"{plan.folder}/workers.json", group.id.hex())
-    if plan.share.gpus and context.get_world_size() > 1:
+    if plan.share.gpus:
         from ray.train.torch import get_device
 
         torch.cuda.set_device(get_device())
@@ -59,18 +59,19 @@ def _following(plan: Plan, workers: int, on_progress: OnProgress) -> Iterator[No
     storage.remove(f"{plan.folder}/workers.json")
 
     def follow() -> None:
-        started, waited, last = time.monotonic(), 30, None
+        heard, patience, last = time.monotonic(), 30, None
         while not done.wait(1.0 if storage.is_s3(path) else 0.2):
             with suppress(OSError):
                 if (progress := storage.read_json(path)) != last and progress:
                     on_progress(last := progress)
-            if last is None and time.monotonic() - started > waited:
+                    heard, patience = time.monotonic(), 120
+            if time.monotonic() - heard > patience:
                 note(
-                    f"Still waiting after {waited} s for {workers} worker(s) with "
-                    f"{plan.share.cpus:g} "
-                    f"CPU(s) and {plan.share.gpus:g} GPU(s) each to start and copy their features."
+                    f"Waiting for {workers} worker(s), each with {plan.share.cpus:g} CPU(s) and "
+                    f"{plan.share.gpus:g} GPU(s): no word for {patience} s. They may be waiting "
+                    "for nodes (see `ray status`), copying features or scoring."
                 )
-                waited += 60
+                patience += 60
 
     thread = threading.Thread(target=follow, daemon=True)
     thread.start()
@@ -83,19 +84,46 @@ def _following(plan: Plan, workers: int, on_progress: OnProgress) -> Iterator[No
         on_progress(progress)
 
 
-def run_ddp(
+def launch(
     plan: Plan, workers: int, meet: str | None, on_progress: OnProgress, restarts: int = RESTARTS
 ) -> Trained | VistarayError:
     """`meet` is a private folder if all workers are on this machine."""
+    with _following(plan, workers, on_progress), unwrapped_errors():
+        return _alone(plan, restarts) if workers == 1 else _ddp(plan, workers, meet, restarts)
+
+
+def _alone(plan: Plan, restarts: int) -> Trained | VistarayError:
+    """One worker has nobody to meet, and a task starts seconds sooner than a Ray Train run."""
+    import ray
+
+    task: Any = ray.remote(work).options(
+        num_cpus=plan.share.cpus,
+        num_gpus=plan.share.gpus,
+        max_retries=restarts,
+        retry_exceptions=[ConnectionError],
+    )
+    call = task.remote(plan)
+    try:
+        return ray.get(call)
+    except ray.exceptions.RayTaskError:
+        raise
+    except ray.exceptions.RayError as error:
+        raise VistarayError(f"Training failed, after {restarts} restart(s): {error}") from None
+    except BaseException:
+        ray.cancel(call, force=True)
+        raise
+
+
+def _ddp(plan: Plan, workers: int, meet: str | None, restarts: int) -> Trained | VistarayError:
     from ray.train import FailureConfig, RunConfig, ScalingConfig, TrainingFailedError
     from ray.train.torch import TorchTrainer
     from ray.train.v2.api.data_parallel_trainer import DataParallelTrainer
 
     hush()
     share = plan.share
-    meet = meet if workers > 1 and not share.gpus else None
-    # TorchTrainer sets up gloo or NCCL over TCP. Its base class starts seconds sooner without that.
-    base: Any = TorchTrainer if workers > 1 and not meet else DataParallelTrainer
+    meet = None if share.gpus else meet
+    # TorchTrainer sets up gloo or NCCL over TCP. Its base class leaves the meeting to us.
+    base: Any = DataParallelTrainer if meet else TorchTrainer
 
     class Trainer(base):
         def _create_default_callbacks(self) -> list[Any]:
@@ -119,7 +147,7 @@ def run_ddp(
         ),
     )
     try:
-        with _following(plan, workers, on_progress), unwrapped_errors():
+        with unwrapped_errors():
             outcome = trainer.fit().return_value
     except SystemExit:  # how Ray Train ends after Ctrl-C
         raise KeyboardInterrupt from None
