@@ -40,7 +40,7 @@ available_node_types:
       IamInstanceProfile: {Name: vistaray-head}
       MetadataOptions: &metadata {HttpTokens: required}
       BlockDeviceMappings: &disk
-        # A training node holds one copy of the table's features: see docs/performance.md.
+        # A training node holds one copy of the table's features: see docs/training.md.
         - DeviceName: /dev/sda1
           Ebs: {VolumeSize: 200, VolumeType: gp3, Encrypted: true}
   gpu:

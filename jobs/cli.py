@@ -2,8 +2,10 @@
 
 import errno
 import json
+import os
 import signal
 import sys
+import traceback
 from collections.abc import Sequence
 from contextlib import nullcontext
 from typing import Annotated
@@ -61,29 +63,27 @@ def _app() -> App:
     return app
 
 
+def _verdict(error: BaseException) -> tuple[int, str]:
+    """The exit status, and what to say."""
+    if isinstance(error, KeyboardInterrupt):
+        return 130, "Interrupted. The same command carries on from what was finished."
+    if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
+        return 1, (
+            f"The disk is full ({error.filename}). Finished work is kept: free some space, "
+            "perhaps with `vistaray store prune`, and run the same command again."
+        )
+    wrong_path = FileNotFoundError | IsADirectoryError | NotADirectoryError
+    return 2 if isinstance(error, InputError | CycloptsError | wrong_path) else 1, str(error)
+
+
 def run(words: Sequence[str]) -> int:
-    """The exit status: 2 for wrong input, 1 for another failure, 130 if interrupted."""
     try:
         _app().meta(words, exit_on_error=False, print_error=False)
         return 0
-    except (InputError, CycloptsError) as error:
-        status, message = 2, str(error)
-    except VistarayError as error:
-        status, message = 1, str(error)
-    except OSError as error:
-        status, message = (
-            2
-            if isinstance(error, FileNotFoundError | IsADirectoryError | NotADirectoryError)
-            else 1,
-            str(error),
-        )
-        if error.errno in (errno.ENOSPC, errno.EDQUOT):
-            message = (
-                f"The disk is full ({error.filename}). Finished work is kept: free some space, "
-                "perhaps with `vistaray store prune`, and run the same command again."
-            )
-    except KeyboardInterrupt:
-        status, message = 130, "Interrupted. The same command carries on from what was finished."
+    except (VistarayError, CycloptsError, OSError, KeyboardInterrupt) as error:
+        if os.environ.get("VISTARAY_DEBUG"):
+            traceback.print_exc()
+        status, message = _verdict(error)
     print(f"vistaray: {redacted(message)}", file=sys.stderr)
     if "--json" in words:
         print(json.dumps({"error": redacted(message)}))

@@ -1,4 +1,4 @@
-"""The settings that both models share. `docs/settings.md` explains each."""
+"""The settings that both models share. `docs/training.md` explains each."""
 
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, Literal

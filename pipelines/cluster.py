@@ -150,7 +150,7 @@ class Cluster(ExitStack):
         if self.capacity is None:
             import ray
 
-            local = not joins_cluster()
+            local, here = not joins_cluster(), os.getcwd()
             level = logging.INFO if os.environ.get("VISTARAY_DEBUG") else logging.CRITICAL
             with ExitStack() as starting:
                 if level == logging.CRITICAL:
@@ -165,6 +165,11 @@ class Cluster(ExitStack):
                     self.callback(ray.shutdown)
             hush()
             self.capacity = _capacity(local)
+            if self.capacity.machines > 1:
+                # Nodes that share a disk each unpack a job's upload again, which deletes the folder
+                # that this process stands in. Have them do it now, and step back into it.
+                self.on_every_node(lambda: None)
+                os.chdir(here)
             if self.capacity.machines > 1 and self.store and not storage.is_s3(self.store):
                 self._require_shared(self.store)
         return self.capacity

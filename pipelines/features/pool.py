@@ -52,7 +52,7 @@ def run_on_ray(
     context.execution_options.preserve_order = ordered
     with ray.data.DataContext.current(context), unwrapped_errors():
         dataset: Any = ray.data.from_arrow(list(chunks))
-        whole = {"batch_size": None, "batch_format": "pyarrow"}
+        whole = {"batch_size": len(chunks[0]), "batch_format": "pyarrow"}
         if feed and capacity.gpus:
             dataset = dataset.map_batches(lambda chunk: feed(chunk), max_retries=RETRIES, **whole)
         elif feed:
@@ -67,7 +67,7 @@ def run_on_ray(
             max_task_retries=RETRIES,
             **whole,
         )
-        yield from dataset.iter_batches(prefetch_batches=0, **whole)
+        yield from dataset.iter_batches(prefetch_batches=0, **whole | {"batch_size": None})
 
 
 def _fused(feed: Step, factory: Factory) -> Factory:

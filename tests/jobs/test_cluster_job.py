@@ -76,16 +76,16 @@ def test_jobs_on_a_two_node_cluster(bucket, checkout, tmp_path):
             env=env,
         )
 
-    def result_of(job):
-        job.wait(600)
+    def result_of(job, status=0):
+        assert job.wait(600) == status, job.log()
         assert os.environ["AWS_SECRET_ACCESS_KEY"] not in job.log()
         printed = [line for line in job.log().splitlines() if line.startswith("{")]
         assert printed, job.log()
         return json.loads(printed[-1])
 
-    def submit(*words):
+    def submit(*words, status=0):
         with submission(*words) as job:
-            return result_of(job)
+            return result_of(job, status)
 
     with (
         tempfile.TemporaryDirectory(dir="/tmp", ignore_cleanup_errors=True) as ray_files,
@@ -108,9 +108,9 @@ def test_jobs_on_a_two_node_cluster(bucket, checkout, tmp_path):
             f"{dashboard}/api/jobs/", headers={"Authorization": f"Bearer {env['RAY_AUTH_TOKEN']}"}
         )
         answers(f"{mlflow}/health")
-        assert "vanishes with the job" in submit("train", "dman", table)["error"]
+        assert "vanishes with the job" in submit("train", "dman", table, status=1)["error"]
         (upload,) = Path(ray_files).glob("session_latest/runtime_resources/working_dir_files/*/")
-        assert {path.name for path in upload.iterdir()} <= {
+        assert {path.name for path in upload.iterdir()} == {
             "vistaray",
             "jobs",
             "pipelines",

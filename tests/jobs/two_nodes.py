@@ -25,4 +25,4 @@ add_node("head", num_gpus=1, include_dashboard=True, dashboard_port=port, temp_d
 second = add_node("node-0")
 for number, _ in enumerate(sys.stdin, 1):
     cluster.remove_node(second, allow_graceful=False)
-    second = add_node(f"node-{number}")
+    second = add_node(f"node-{number}", temp_dir=f"{sys.argv[2]}/{number}")
