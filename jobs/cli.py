@@ -92,6 +92,7 @@ def run(words: Sequence[str]) -> int:
 
 def main() -> None:
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # as `ray job stop` sends
+    sys.stdout.reconfigure(errors="replace")  # type: ignore[union-attr]
     status = run(sys.argv[1:])
     sys.stdout.flush()
     sys.exit(status)

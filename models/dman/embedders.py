@@ -42,8 +42,10 @@ class Embedder(nn.Module):
     mix: tuple[float, ...] = (1.0,)  # each view's weight in the tags' final logits
     trained_views = 1
 
-    def maps(self, seen: Seen) -> Tensor:
-        """[B, L, D], summing to 1 over regions. Without attention, every region counts alike."""
+    def maps(self, seen: Seen, in_summary: Tensor | None = None) -> Tensor:
+        """[B, L, D], summing to 1 over regions. Without attention, every region counts alike.
+        `in_summary` [B, D, M] is each region's term in the end of the summary, if that is their
+        mean."""
         count, regions = seen.regions.shape[:2]
         return seen.regions.new_full((count, len(seen.meanings), regions), 1 / regions)
 
@@ -75,7 +77,7 @@ class PaperEmbedder(Embedder):
         self.stack = nn.ModuleList(LocallyConnected(self.width, *pair) for pair in pairwise(sizes))
         self.dropout = Dropout(config.dropout)
 
-    def maps(self, seen: Seen) -> Tensor:
+    def maps(self, seen: Seen, in_summary: Tensor | None = None) -> Tensor:
         if self.score is None:
             return super().maps(seen)
         return torch.softmax(torch.tanh(self.score(seen.regions)), 1).mT

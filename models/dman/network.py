@@ -69,6 +69,14 @@ class Dman(nn.Module):
             parts.append(self.classifier(embedding.detach(), seen, own_tags).flatten(1))
         return torch.cat([part.to(regions.dtype) for part in parts], 1)
 
+    def maps(self, regions: Tensor, whole: Tensor | None) -> Tensor:
+        """[B, L, D]: where each tag looks."""
+        width, in_summary = regions.shape[2], None
+        end = self.summarize(regions, whole)[:, -width:]
+        if end.shape[1] == width and torch.allclose(end, regions.mean(1), rtol=0.05, atol=0.05):
+            in_summary = regions * self.standardize_summary.scale[-width:]
+        return self.embedder.maps(self.see(regions, whole), in_summary)
+
     def parts(self, packed: Tensor) -> Outcome:
         """With logits as [B, views, n]. There are no labels unless they train alongside."""
         width, views = self.embedder.width, len(self.embedder.mix)

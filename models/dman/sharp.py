@@ -1,5 +1,7 @@
 """The default preset's embedder."""
 
+import math
+
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
@@ -57,10 +59,20 @@ class SharpEmbedder(Embedder):
         looked_at = h if self.attention else h.mean(1, keepdim=True)
         return h, linear(looked_at, self.local_tags(seen.meanings))  # [B, D, L]
 
-    def maps(self, seen: Seen) -> Tensor:
-        return (
-            torch.softmax(self._evidence(seen)[1], 1).mT if self.attention else super().maps(seen)
-        )
+    def maps(self, seen: Seen, in_summary: Tensor | None = None) -> Tensor:
+        """Each region's evidence in both views that count. It is blurred, because a transformer's
+        patches just outside an object see that object too, and would often hold the peak."""
+        if not self.attention:
+            return super().maps(seen)
+        z = self._evidence(seen)[1]
+        if in_summary is not None:
+            z = z + self.mix[2] * in_summary @ self.ridge[-in_summary.shape[2] :]
+        z, side = (z - z.mean(1, keepdim=True)).mT, math.isqrt(z.shape[1])
+        if side**2 == z.shape[2] and side > 2:
+            near = (torch.arange(side)[:, None] - torch.arange(side)).abs().to(z)
+            blur = (2 - near).clamp(min=0) / 4  # 1/4, 1/2, 1/4
+            z = z @ torch.kron(blur, blur)
+        return torch.softmax(z, 2)
 
     def forward(self, seen: Seen) -> tuple[Tensor, Tensor]:
         h, z = self._evidence(seen)

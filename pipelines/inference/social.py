@@ -62,7 +62,7 @@ class PhotoPredictor(Predictor):
             )
             found = outcome._asdict()
             if maps:
-                found["maps"] = network.embedder.maps(network.see(given[REGIONS], given.get(WHOLE)))
+                found["maps"] = network.maps(given[REGIONS], given.get(WHOLE))
             for name, value in found.items():
                 arrays[name][seen] = value.cpu().numpy()
         extra = {"seen": seen, "identity": splits.identities(rows, photos.keys)}

@@ -44,12 +44,15 @@ def text(cell: Any) -> str:
         raise ValueError(f"has {len(value):,} characters; the limit is {MAX_TEXT_CHARACTERS:,}")
     # A tweet cut in the middle of an emoji leaves half a surrogate pair, which no tokeniser takes.
     value = value.encode(errors="replace").decode()
-    return unicodedata.normalize("NFC", re.sub(r"\r\n?", "\n", value))
+    return unicodedata.normalize("NFC", re.sub(r"\r\n?", "\n", value).replace("\xa0", " "))
 
 
 def label(cell: Any) -> str:
-    value = " ".join(text(cell).split())
-    return re.sub(r"^(-?\d+)[.,]0{1,2}$", r"\1", value)
+    """5, 5.0, 5,0 and 5E+00 are one name. What a spreadsheet shows for an error is none."""
+    value = " ".join(unicodedata.normalize("NFKC", text(cell)).replace("\0", "").split())
+    if re.fullmatch(r"-?\d+(\.0+|,00?|(\.\d+)?[eE]\+0\d)", value):
+        return string(float(value.replace(",", ".")))
+    return "" if re.fullmatch(r"#(N/A|NAME\?|[A-Z/0]+!)|NaN", value) else value
 
 
 def split(cell: Any) -> str:

@@ -155,7 +155,8 @@ def _json_lines(text: IO[str], name: str) -> Iterator[tuple[str, Any]]:
                 yield f"{name}, line {number}", json.loads(line.lstrip("\ufeff"))
         except (json.JSONDecodeError, RecursionError) as error:
             reason = getattr(error, "msg", "nested too deeply")
-            raise InputError(f"{name}, line {number} is not JSON: {reason}.") from None
+            hint = " If the file is one array, name it .json." if line.startswith("[") else ""
+            raise InputError(f"{name}, line {number} is not JSON: {reason}.{hint}") from None
 
 
 def _json(text: IO[str], name: str) -> Iterator[tuple[str, Any]]:

@@ -2,25 +2,35 @@
 
 from collections import Counter
 from collections.abc import Sequence
+from itertools import compress
 
 import numpy as np
 
 from vistaray.models.errors import InputError
 from vistaray.models.ragged import Ragged
 from vistaray.pipelines.console import note
-from vistaray.pipelines.inputs.tables import Row, label_names
+from vistaray.pipelines.inputs.tables import Row, are_numbers, label_names
 
 MAX_CLASSES = 1000
+NO_NUMBER = {"na", "n/a", "nan", "null", "none", "-", "?"}
 
 
 def labelled(rows: Sequence[Row]) -> list[Row]:
-    kept = [row for row in rows if row.labels]
-    if not kept:
-        raise InputError("No row has a label. Name the column that does with --column label=NAME.")
-    if len(kept) < len(rows):
-        first = next(row.where for row in rows if not row.labels)
-        note(f"Left out {len(rows) - len(kept):,} row(s) without a label, such as {first}.")
-    return kept
+    """Without the rows that have no label. Among numbers, NA is none; nor is a value that only
+    rows without text or photos have, such as a spreadsheet's total."""
+    real = {row.labels[0].casefold() for row in rows if row.labels and (row.text or row.photos)}
+    if are_numbers(real - NO_NUMBER):
+        real -= NO_NUMBER
+    usable = [bool(row.labels) and row.labels[0].casefold() in real for row in rows]
+    if not real:
+        raise InputError(
+            "No row has both a label and some text or a photo. "
+            "Map other column names with --column."
+        )
+    if not all(usable):
+        first = rows[usable.index(False)].where
+        note(f"Left out {usable.count(False):,} row(s) without a label, such as {first}.")
+    return list(compress(rows, usable))
 
 
 def classes_of(train: Sequence[Row]) -> list[str]:

@@ -41,11 +41,11 @@ def file_name(address: str) -> str:
 
 
 def heat_map(weights: np.ndarray) -> str:
-    """A veil over the photo, one pixel a region, that thins to amber where the weight is high."""
+    """A veil over the photo, one pixel a region, that clears where the weight is high."""
     side = math.isqrt(len(weights))
-    grid = weights.reshape(side if side**2 == len(weights) else 1, -1)
-    level = np.sqrt((grid - grid.min()) / max(float(np.ptp(grid)), 1e-12))[..., None]
-    dark, bright = np.array([8, 12, 40, 190]), np.array([255, 200, 0, 70])
+    grid = np.log(weights + 1e-30).reshape(side if side**2 == len(weights) else 1, -1)
+    level = ((grid - grid.min()) / max(float(np.ptp(grid)), 1e-12))[..., None] ** 3
+    dark, bright = np.array([6, 10, 40, 215]), np.array([90, 70, 0, 0])
     return _data_uri(Image.fromarray((dark + level * (bright - dark)).astype(np.uint8)), "png")
 
 

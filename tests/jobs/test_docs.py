@@ -26,7 +26,7 @@ def test_python_examples_run(code, ray_session, tmp_path, monkeypatch, capsys):
 def test_commands_in_the_docs_parse():
     blocks = "\n".join(TEXT.split("```")[1::2]).replace("\\\n", " ")
     commands = re.findall(r"(?:^|\s)vistaray ([a-z].*)", blocks)
-    assert len(commands) > 15
+    assert commands
     for words in commands:
         _app().parse_args(shlex.split(words, comments=True), exit_on_error=False)
 

@@ -136,3 +136,18 @@ def test_a_photos_own_tags_change_its_labels_only(data):
         with_tags.tags, without.tags
     )
     assert not torch.equal(with_tags.labels, without.labels)
+
+
+def test_a_map_peaks_on_the_region_that_shows_the_tag(data):
+    rng, tags = np.random.default_rng(0), data.tags.flags(5)
+    regions, places = 0.1 * rng.normal(size=(24, 25, 6)), rng.choice([6, 8, 12, 16, 18], 24)
+    regions[np.arange(24), places, 0] += 4 * tags[:, 0]
+    features = {"regions": regions.astype(np.float16)}
+    data = replace(
+        data, shape=replace(data.shape, whole_width=0, meaning_width=0), features=features
+    )
+    task, network = trained(data)
+    shown = np.flatnonzero(tags[:, 0])
+    maps = network.maps(*task._pixels(shown))
+    torch.testing.assert_close(maps.sum(2), torch.ones(len(shown), 5))
+    assert len(shown) >= 3 and (maps[:, 0].argmax(1).numpy() == places[shown]).all()

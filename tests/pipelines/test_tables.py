@@ -226,3 +226,15 @@ def test_a_split_with_no_valid_rows_takes_them_from_train_and_a_gap_is_named():
     rows[60].split = ""
     with pytest.raises(InputError, match="row 60 has no split"):
         splits.assign(rows, {})
+
+
+def test_what_spreadsheets_leave_among_stars_is_no_class(table, capsys):
+    stars = ["5", "5E+00", "５", "5,0", "NA", "#DIV/0!", "NaN", None]
+    rows = [{"text": "a", "label": label} for label in stars] + [
+        {"text": "", "label": 5},
+        {"text": "", "label": 25},
+    ]
+    assert [row.labels for row in targets.labelled(read(table(rows)))] == [("5",)] * 5
+    assert (
+        "Left out 5 row(s) without a label, such as table.jsonl, line 5" in capsys.readouterr().err
+    )
