@@ -7,6 +7,7 @@ from vistaray.jobs.options import (
     StorageOptions,
     Table,
     TableOptions,
+    checked,
     reading_of,
     store_of,
     verb,
@@ -22,7 +23,7 @@ class Model:
     def __init__(self, predictor: Any) -> None:
         self._predictor = predictor
 
-    @verb
+    @checked
     def predict(self, table: Table, **options: Unpack[TableOptions]) -> "pd.DataFrame":
         """The rows that `vistaray predict` writes. Relative photo paths in a frame start from the
         working folder, and the result has the frame's index."""
@@ -52,4 +53,6 @@ def load(model: Place, **options: Unpack[StorageOptions]) -> Model:
     """Load models:/NAME/3, models:/NAME@champion, runs:/ID/model or a folder."""
     from vistaray.pipelines.inference.tables import open_model
 
-    return Model(open_model(model, store_of(options), reading_of({})))
+    predictor = open_model(model, store_of(options), reading_of({}))
+    predictor.warm_up()
+    return Model(predictor)

@@ -1,6 +1,7 @@
 """The options that commands share. Heavy imports wait inside functions, so `--help` is quick."""
 
 import functools
+import inspect
 import os
 import re
 from collections.abc import Callable, Mapping, Sequence
@@ -72,24 +73,25 @@ class TrainOptions(TableOptions, total=False):
     name: Annotated[str, _help("The registered model's name (MODEL-TABLE).")]
 
 
-def verb(job: Callable[P, R]) -> Callable[P, R]:
-    """Refuse unknown options, and leave the caller's process as it was."""
-    known = set(
-        job.__code__.co_varnames[: job.__code__.co_argcount + job.__code__.co_kwonlyargcount]
-    )
+def checked(job: Callable[P, R]) -> Callable[P, R]:
+    """Refuse unknown options, and take None for an option that was not given."""
+    known = set(inspect.signature(job).parameters) - {"options"}
     known |= set(job.__annotations__["options"].__args__[0].__annotations__)
 
     @functools.wraps(job)
-    def guest(*args: P.args, **kwargs: P.kwargs) -> R:
+    def call(*args: P.args, **kwargs: P.kwargs) -> R:
         for name in kwargs.keys() - known:
             raise InputError(
                 f"{job.__name__} has no option {name!r}. {suggest(name, sorted(known))}"
             )
         given: Any = {name: value for name, value in kwargs.items() if value is not None}
-        with as_guest():
-            return job(*args, **given)
+        return job(*args, **given)
 
-    return guest
+    return call
+
+
+def verb(job: Callable[P, R]) -> Callable[P, R]:
+    return as_guest()(checked(job))
 
 
 def store_of(options: StorageOptions, written: bool = False) -> str:

@@ -32,12 +32,8 @@ class Bar:
         self.first: tuple[float, int] | None = None
         self.logged = self.updated = time.monotonic()
         columns = TextColumn(title), BarColumn(20), TextColumn("{task.description}", markup=False)
-        console = stderr()
-        self.live = (
-            Progress(*columns, console=console)
-            if console.is_terminal and total > quiet_up_to
-            else None
-        )
+        shown = total > quiet_up_to and stderr().is_terminal
+        self.live = Progress(*columns, console=stderr()) if shown else None
         self.task = self.live.add_task("starting", total=total) if self.live else None
 
     def __enter__(self) -> "Bar":

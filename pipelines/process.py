@@ -7,7 +7,7 @@ import sys
 import threading
 import warnings
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, redirect_stdout
+from contextlib import ExitStack, contextmanager, redirect_stdout
 
 from vistaray.models.errors import InputError
 from vistaray.pipelines import storage
@@ -30,6 +30,7 @@ SWITCHES = {
     "RAY_TRAIN_ENABLE_PREEMPTION_WATCHER": "0",  # a process that only we could listen to
     "RAY_CHDIR_TO_TRIAL_DIR": "0",
     "TUNE_DISABLE_AUTO_CALLBACK_LOGGERS": "1",
+    "RAY_AIR_NEW_OUTPUT": "0",
     "TUNE_DISABLE_SIGINT_HANDLER": "1",
 }
 NOISY_LOGGERS = (
@@ -74,13 +75,39 @@ def redirected(descriptor: int, to: int) -> Iterator[None]:
         os.close(saved)
 
 
+class _Guests(ExitStack):
+    """Jobs may nest, or run in several threads. The first one in saves the state, and the last one
+    out puts it back."""
+
+    lock, count = threading.Lock(), 0
+
+
+_guests = _Guests()
+
+
 @contextmanager
 def as_guest() -> Iterator[None]:
     """Run a job, then give the caller back their environment, logging, stdout and signals."""
+    with _guests.lock:
+        if not _guests.count:
+            _guests.enter_context(_borrowed_process())
+        _guests.count += 1
+    try:
+        yield
+    finally:
+        with _guests.lock:
+            _guests.count -= 1
+            if not _guests.count:
+                _guests.close()
+
+
+@contextmanager
+def _borrowed_process() -> Iterator[None]:
     names = ("", *NOISY_LOGGERS, *logging.root.manager.loggerDict)
     loggers = [logging.getLogger(name) for name in names]
     saved = [(log.level, list(log.handlers), log.propagate, log.disabled) for log in loggers]
-    main = threading.current_thread() is threading.main_thread()
+    torch = sys.modules.get("torch")
+    generator = torch and torch.get_rng_state()  # building a network draws from it
     signals = {number: signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM)}
     unset = {name: value for name, value in SWITCHES.items() if name not in os.environ}
     try:
@@ -92,8 +119,10 @@ def as_guest() -> Iterator[None]:
             log.handlers, log.propagate, log.disabled = rest  # type: ignore[assignment]
             if log.level != level:
                 log.setLevel(level)
+        if torch:
+            torch.set_rng_state(generator)
         for number, handler in signals.items():
-            if main and handler is not None:
+            if threading.current_thread() is threading.main_thread() and handler is not None:
                 signal.signal(number, handler)
 
 

@@ -216,6 +216,9 @@ def check_writable(folder: str) -> None:
     """Find a missing bucket or permission now, not after hours of work."""
     probe = f"{folder}/.{uuid.uuid4().hex}.partial"
     try:
+        if is_s3(folder):  # some servers would create a misspelt bucket on the first write
+            with suppress(PermissionError), s3(probe) as (client, bucket, _):
+                client.head_bucket(Bucket=bucket)
         write_bytes(probe, b"")
         remove(probe)
     except OSError as error:

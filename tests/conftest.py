@@ -41,9 +41,13 @@ def s3_server():
 
 @pytest.fixture
 def bucket(s3_server):
-    name = f"test-{uuid.uuid4().hex[:12]}"
-    wait_for(lambda: boto3.client("s3").create_bucket(Bucket=name), ignoring=Exception)
-    return f"s3://{name}"
+    """An empty place on S3."""
+    client = boto3.client("s3")
+    wait_for(
+        lambda: client.list_buckets()["Buckets"] or client.create_bucket(Bucket="tests"),
+        ignoring=Exception,
+    )
+    return f"s3://tests/{uuid.uuid4().hex[:12]}"
 
 
 @pytest.fixture(scope="session")

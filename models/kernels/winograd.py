@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from vistaray.models.kernels.linear import frozen_product
+from vistaray.models.kernels.linear import frozen_product, linear
 
 _INPUT = [
     [4, 0, -5, 0, 1, 0],
@@ -60,10 +60,12 @@ class WinogradConv(nn.Module):
         out = x.new_empty(count, down, 4, across, 4, self.outputs)
         photos = max(1, NUMBERS_AT_ONCE // (down * across * channels))
         for some, target in zip(tiles.split(photos, 2), out.split(photos), strict=True):
-            planes = (self.into @ some.reshape(36, -1)).view(36, -1, channels)
+            planes = linear(self.into, some.reshape(36, -1).T).view(36, -1, channels)
             products = torch.stack(
                 [product(plane) for product, plane in zip(self.products, planes, strict=True)]
             )
-            pixels = (self.back @ products.view(36, -1)).view(4, 4, -1, down, across, self.outputs)
+            pixels = linear(self.back, products.view(36, -1).T).view(
+                4, 4, -1, down, across, self.outputs
+            )
             target.copy_(pixels.permute(2, 3, 0, 4, 1, 5))
         return out.view(count, 4 * down, 4 * across, -1)[:, :height, :width].permute(0, 3, 1, 2)

@@ -13,6 +13,7 @@ from vistaray.pipelines.features.pool import Step, run_on_ray
 from vistaray.pipelines.inference.predictor import Answers, Predictor, predictor_for
 from vistaray.pipelines.inference.stream import batched
 from vistaray.pipelines.inputs.tables import Row
+from vistaray.pipelines.process import as_guest
 
 # Ray Data is given this much of the table at a time, which bounds memory however long it is.
 WINDOW_ROWS = 100_000
@@ -37,7 +38,7 @@ def answers_on_ray(
 ) -> Generator[Answers, None, None]:
     """`photo` is any one of the table's, or empty."""
     factory = partial(_step, predictor.bundle, predictor.allow_private)
-    with Cluster() as cluster:
+    with as_guest(), Cluster() as cluster:
         cluster.require_visible(photo, f"The photo {photo}")
         for window in batched(map(_boxed, chunks), WINDOW_ROWS // predictor.chunk):
             for done in run_on_ray(cluster, window, factory, ordered=True):

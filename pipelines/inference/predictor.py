@@ -77,7 +77,7 @@ class Predictor(ABC):
         return PhotoEncoder(self.bundle.backbone, self.outputs, self.device)
 
     def warm_up(self) -> None:
-        """Build everything now, so that a server's first request is as quick as the rest."""
+        """Build everything now, so that the first prediction is as quick as the rest."""
         self.answer([Row("", "")])
         if self.bundle.backbone:
             self.photo_encoder  # noqa: B018

@@ -82,11 +82,8 @@ def divide(
     count = min(int(hold_out * len(groups)), 2 * MOST_HELD_OUT_PAIRS)
     if len(held["valid"]) < FEWEST_HELD_OUT_PAIRS <= count // 2:
         # A table may list a link twice, or both ways round; its copies go with it.
-        ends = groups.values.astype(np.uint64)
-        marks = np.add.reduceat(
-            (ends * np.uint64(0x9E3779B97F4A7C15) >> np.uint64(7)) ** np.uint64(2),
-            groups.offsets[:-1],
-        )
+        marks = np.zeros(len(groups), np.int64)
+        np.add.at(marks, groups.owners, rng.integers(2**62, size=len(splits))[groups.values])
         chosen = rng.choice(len(groups), count, replace=False)
         for name, half in zip(held, np.array_split(chosen, 2), strict=True):
             held[name] = sample(groups.take(half), train)

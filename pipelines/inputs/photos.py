@@ -126,12 +126,14 @@ class Decoder:
     def __call__(self, data: bytes) -> np.ndarray:
         if data.startswith(NPY_MAGIC):
             feature = ready_made(data)
-            if feature.shape != self.feature_shape:
+            if not self.feature_shape or feature.shape != tuple(
+                n for n in self.feature_shape if n > 1
+            ):
                 needed = self.feature_shape or "the photo itself"
                 raise UnreadableError(
                     f"a feature of shape {feature.shape}; the model needs {needed}"
                 )
-            return feature
+            return feature.reshape(self.feature_shape)
         if not self.size:
             raise UnreadableError("not a .npy feature, which is all that this model takes")
         square = (self.size, self.size)  # no crop: maps and tags cover the whole photo

@@ -66,7 +66,9 @@ def register(run: Run, folder: str, name: str, facts: Mapping[str, Any]) -> tupl
         mine = mine or client.create_model_version(name, source, run.id, tags)
         first = int(mine.version) == min(int(found.version) for found in _versions(client, name))
         alias = "champion" if first else "challenger"
-        client.set_registered_model_alias(name, alias, mine.version)
+        # A retry must not undo a promotion that has happened since.
+        if not (first and "champion" in client.get_registered_model(name).aliases):
+            client.set_registered_model_alias(name, alias, mine.version)
     return str(mine.version), alias
 
 

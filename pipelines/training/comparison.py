@@ -15,8 +15,8 @@ from vistaray.pipelines import storage
 from vistaray.pipelines.cluster import unwrapped_errors
 from vistaray.pipelines.console import Bar, note
 from vistaray.pipelines.inputs.settings import changed
-from vistaray.pipelines.training.launch import launch
 from vistaray.pipelines.training.job import Job
+from vistaray.pipelines.training.launch import launch
 from vistaray.pipelines.training.variants import PLAIN, variants_for
 from vistaray.pipelines.training.worker import Plan, staged_data, succeeded, work
 

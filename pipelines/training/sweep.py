@@ -19,8 +19,8 @@ from vistaray.pipelines.console import Bar, note
 from vistaray.pipelines.inputs.settings import changed
 from vistaray.pipelines.process import hush
 from vistaray.pipelines.registry.tracking import Run, TrackingError
-from vistaray.pipelines.training.launch import RESTARTS, release_workers
 from vistaray.pipelines.training.job import Job
+from vistaray.pipelines.training.launch import RESTARTS, release_workers
 from vistaray.pipelines.training.ledger import Ledger, Trial
 from vistaray.pipelines.training.trial import LAST_EPOCH, run_trial
 from vistaray.pipelines.training.worker import Plan

@@ -208,3 +208,8 @@ def test_urls_have_retries_a_size_cap_and_a_time_out(site, monkeypatch):
     ):
         with pytest.raises(UnreadableError, match=reason):
             photos.fetch(f"{url}/{path}", True)
+
+
+def test_a_ready_made_feature_may_have_axes_of_length_one():
+    assert decode(npy(np.ones((1, 5)))).shape == (5,)
+    assert Decoder(0, (1, 5))(npy(np.ones(5))).shape == (1, 5)

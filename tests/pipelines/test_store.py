@@ -63,7 +63,7 @@ def test_a_failed_write_keeps_the_old_file_and_names_it(folder):
 
 def test_a_missing_bucket_is_found_before_any_work(bucket, social):
     with pytest.raises(InputError, match="Cannot write to s3://"):
-        vistaray.extract(social, storage=f"{bucket}-not-there", **LIGHT)
+        vistaray.extract(social, storage="s3://not-there/store", **LIGHT)
 
 
 @pytest.fixture
