@@ -113,12 +113,13 @@ def train(
 
         return DryRun(**inspect(request), seconds=watch.seconds())
     from vistaray.pipelines.training.job import Job
+    from vistaray.pipelines.training.publishing import publish
 
     with Job(request, watch, "train") as job:
         plan = job.plan(request.config, "train", test=True)
         with watch.stage("train"):
             trained = job.train(plan, job.run)
-        facts = job.publish(plan, trained)
+        facts = publish(job, plan, trained)
     return Training(
         **facts, next=next_commands(request, facts["model_uri"]), seconds=watch.seconds()
     )

@@ -83,6 +83,7 @@ def tune(
         return train(model, table, dry_run=True, **options)
 
     from vistaray.pipelines.training.job import Job
+    from vistaray.pipelines.training.publishing import publish
     from vistaray.pipelines.training.sweep import Sweep
     from vistaray.pipelines.training.sweep_report import log_sweep
 
@@ -95,7 +96,7 @@ def tune(
             trained = job.train(plan)
         path = f"{request.store}/configs/{request.name}-{job.run.id[:8]}.yaml"
         storage.write_bytes(path, as_yaml(plan.config).encode())
-        facts = job.publish(plan, trained)
+        facts = publish(job, plan, trained)
         results = log_sweep(sweep)
     return Tuning(
         **facts,

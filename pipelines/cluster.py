@@ -1,4 +1,4 @@
-"""Getting a Ray session, and knowing what it can offer."""
+"""Getting a Ray session, and our own errors back out of it."""
 
 import logging
 import os
@@ -6,7 +6,6 @@ import tempfile
 import uuid
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 from unittest.mock import patch
@@ -15,72 +14,9 @@ import psutil
 
 from vistaray.models.errors import InputError, VistarayError
 from vistaray.pipelines import storage
-from vistaray.pipelines.console import note
+from vistaray.pipelines.capacity import Capacity, current_capacity
+from vistaray.pipelines.capacity import Share as Share
 from vistaray.pipelines.process import environment, hush, joins_cluster, redirected
-
-MOST_THREADS = 8  # these models gain nothing from more
-
-
-@dataclass(frozen=True)
-class Share:
-    """What one worker holds."""
-
-    cpus: float
-    gpus: float
-
-    @property
-    def threads(self) -> int:
-        return max(1, int(self.cpus))
-
-
-@dataclass(frozen=True)
-class Capacity:
-    """What the cluster has, or can have once its autoscaler has started every node."""
-
-    cpus: int
-    gpus: int
-    node_cpus: int  # of the smallest node that has any
-    fixed: bool  # no node will ever join
-    machines: int
-
-    def share(self, workers: int, gpus_per_worker: float | None, runs: int = 1) -> Share:
-        """Resources for each worker of `runs` runs side by side. By default, a GPU if there is
-        one."""
-        gpus = float(self.gpus > 0) if gpus_per_worker is None else gpus_per_worker
-        if workers < 1 or not 0 <= gpus <= 1:
-            raise InputError("--workers must be 1 or more, and --gpus-per-worker from 0 to 1.")
-        if workers > 1 and 0 < gpus < 1:
-            raise InputError("Workers of one run cannot share a GPU. Use --gpus-per-worker 1.")
-        cpus: float = min(self.cpus // (workers * runs), self.node_cpus, MOST_THREADS)
-        if gpus:
-            cpus = min(cpus, 1)
-        cpus = cpus or 0.5  # two workers can take turns on one core
-        for kind, asked, there in (("GPU", gpus, self.gpus), ("CPU", cpus, self.cpus)):
-            if asked * workers > there:
-                shortage = f"{workers} worker(s) need {asked * workers:g} {kind}(s), of {there}"
-                if self.fixed:
-                    raise InputError(f"{shortage} here. Lower --workers or --gpus-per-worker.")
-                note(f"{shortage} in the cluster. Waiting for more nodes to join.")
-        return Share(cpus, gpus)
-
-
-def _capacity(local: bool) -> Capacity:
-    import ray
-
-    nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
-    # Ray Data and Ray Train read the autoscaler's limits the same way; there is no public call.
-    config = ray._private.state.state.get_cluster_config()
-    groups = [
-        (dict(group.resources), 1000 if group.max_count < 0 else group.max_count)
-        for group in (config.node_group_configs if config else [])
-    ]
-    cpus, gpus = (
-        int(max(sum(n.get(kind, 0) for n in nodes), sum(g.get(kind, 0) * n for g, n in groups)))
-        for kind in ("CPU", "GPU")
-    )
-    sizes = [node.get("CPU", 0) for node in (*nodes, *(group for group, most in groups if most))]
-    machines = max(len(nodes), sum(most for _, most in groups))
-    return Capacity(cpus, gpus, int(min(filter(None, sizes), default=1)), local, machines)
 
 
 @contextmanager
@@ -164,7 +100,7 @@ class Cluster(ExitStack):
                     ray.init(logging_level=level, log_to_driver=level == logging.INFO)
                     self.callback(ray.shutdown)
             hush()
-            self.capacity = _capacity(local)
+            self.capacity = current_capacity(local)
             if self.capacity.machines > 1:
                 # Nodes that share a disk each unpack a job's upload again, which deletes the folder
                 # that this process stands in. Have them do it now, and step back into it.

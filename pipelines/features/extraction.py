@@ -1,6 +1,6 @@
 """Encoding into the store whatever it does not hold yet."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -16,7 +16,7 @@ from vistaray.pipelines import storage
 from vistaray.pipelines.cluster import Cluster
 from vistaray.pipelines.console import Bar
 from vistaray.pipelines.features.manifest import remember, remembered_keys, survey
-from vistaray.pipelines.features.pool import Factory, Step, run_here, run_on_ray
+from vistaray.pipelines.features.pool import Step, run_here, run_on_ray
 from vistaray.pipelines.features.store import Column, Selection, as_keys, find
 from vistaray.pipelines.inputs import photos
 from vistaray.pipelines.inputs.photos import Decoder, Failures, UnreadableError
@@ -34,12 +34,8 @@ class Encoded:
     counts: dict[str, int]
 
 
-def _read(decode: Decoder, held: Any, allow_private: bool, chunk: pa.Table) -> pa.Table:
+def _read(decode: Decoder, held: np.ndarray, allow_private: bool, chunk: pa.Table) -> pa.Table:
     """Adds each photo's key, and its decoded input unless the store holds that content already."""
-    if not isinstance(held, np.ndarray):
-        import ray
-
-        held = ray.get(held)
 
     def load(address: str) -> dict[str, Any]:
         data = photos.fetch(address, allow_private)
@@ -109,16 +105,12 @@ def encode_photos(
     stored = find(held, as_keys(known.values()))[0]
     keys = {address: key for (address, key), ok in zip(known.items(), stored, strict=True) if ok}
     if todo := [address for address in stamps if address not in keys]:
-        shared: Any = held
-        size, run = PHOTO_CHUNK, _runner(cluster, len(todo) <= FEW_PHOTOS)
-        if cluster.capacity and run is not run_here:
-            import ray
-
+        few, size = len(todo) <= FEW_PHOTOS, PHOTO_CHUNK
+        if not few:
             cluster.require_visible(todo[0], f"The photo {todo[0]}")
-            shared, size = ray.put(held), GPU_PHOTO_CHUNK if cluster.capacity.gpus else size
-        feed = partial(
-            _read, Decoder.of(backbone.spec, outputs), shared, reading.allow_private_urls
-        )
+            size = GPU_PHOTO_CHUNK if cluster.start().gpus else size
+        run = run_here if few else partial(run_on_ray, cluster)
+        feed = partial(_read, Decoder.of(backbone.spec, outputs), held, reading.allow_private_urls)
         chunks = _chunks(size, address=todo, stamp=[stamps[address] for address in todo])
         with Bar("Encoding photos", len(todo), "photos") as bar:
             for done in run(chunks, partial(_photo_step, backbone, outputs, store), feed):
@@ -130,15 +122,6 @@ def encode_photos(
     cached = int(find(held, as_keys(keys.values()))[0].sum())
     counts = {"encoded": len(keys) - cached, "cached": cached, "unreadable": failures.count}
     return Encoded(keys, counts)
-
-
-def _runner(
-    cluster: Cluster, few: bool
-) -> Callable[[list[pa.Table], Factory, Step | None], Iterable[pa.Table]]:
-    if few:
-        return run_here
-    cluster.start()
-    return partial(run_on_ray, cluster)
 
 
 def _sentence_step(encoders: Sequence[tuple[Frozen, Column]], device: torch.device) -> Step:
@@ -162,16 +145,14 @@ def encode_sentences(
     lacking = np.array([~find(column.keys(), keys)[0] for column in columns], bool)
     for column in columns:
         column.mark_used()
-    # Sorted by length, a chunk needs almost no padding.
-    if todo := sorted(
-        np.flatnonzero(lacking.any(0)).tolist(), key=lambda place: -len(sentences[place])
-    ):
+    if todo := np.flatnonzero(lacking.any(0)).tolist():
+        todo.sort(key=lambda place: -len(sentences[place]))  # a chunk then needs little padding
         needed = [(encoders[n], columns[n]) for n in np.flatnonzero(lacking.any(1)).tolist()]
         texts = [sentences[place] for place in todo]
         chunks = _chunks(SENTENCE_CHUNK, sentence=texts, key=[keys[p].decode() for p in todo])
-        run = _runner(cluster, len(todo) <= FEW_SENTENCES)
+        run = run_here if len(todo) <= FEW_SENTENCES else partial(run_on_ray, cluster)
         with Bar("Encoding text", len(todo), "sentences") as bar:
-            for done in run(chunks, partial(_sentence_step, needed), None):
+            for done in run(chunks, partial(_sentence_step, needed)):
                 bar.advance(len(done))
     widths = [frozen.spec["width"] for frozen in encoders]
     return [

@@ -7,7 +7,8 @@ import pyarrow as pa
 import torch
 
 from vistaray.models.devices import best_device
-from vistaray.pipelines.cluster import Capacity, Cluster, unwrapped_errors
+from vistaray.pipelines.capacity import Capacity
+from vistaray.pipelines.cluster import Cluster, unwrapped_errors
 from vistaray.pipelines.process import hush
 
 Step = Callable[[pa.Table], pa.Table]

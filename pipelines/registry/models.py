@@ -1,10 +1,9 @@
 """Registered models: saving one for MLflow, its versions and aliases, and finding one by URI."""
 
-import json
 import os
 import re
 import tempfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import contextmanager
 from importlib.metadata import version
 from typing import Any
@@ -51,12 +50,9 @@ def _versions(client: Any, name: str) -> list[Any]:
     return list(client.search_model_versions(f"name = '{name}'"))
 
 
-def register(run: Run, folder: str, name: str, facts: Mapping[str, Any]) -> tuple[str, str]:
+def register(run: Run, folder: str, name: str, tags: dict[str, str]) -> tuple[str, str]:
     """Returns the version and its alias. Only a name's first version becomes champion."""
     run.log_folder(folder, "model")
-    tags = {
-        key: value if isinstance(value, str) else json.dumps(value) for key, value in facts.items()
-    }
     with run.tracker.client() as client:
         earlier = _versions(client, name)
         if not earlier and not client.search_registered_models(f"name = '{name}'"):

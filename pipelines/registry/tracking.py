@@ -155,16 +155,18 @@ class Run:
         with self.tracker.client() as client:
             client.set_terminated(self.id, status)
 
+    def abandon(self, status: str) -> None:
+        """End the run if MLflow answers at once. A job that is failing has no time to wait."""
+        hurry = {"MLFLOW_HTTP_REQUEST_MAX_RETRIES": "0", "MLFLOW_HTTP_REQUEST_TIMEOUT": "5"}
+        with suppress(TrackingError, OSError), environment(hurry):
+            self.end(status)
+
     @contextmanager
     def watched(self) -> Iterator["Run"]:
         """Mark the run as finished, failed or killed, as the block turns out."""
         try:
             yield self
         except BaseException as error:
-            with (
-                suppress(TrackingError, OSError),
-                environment({"MLFLOW_HTTP_REQUEST_MAX_RETRIES": "0"}),
-            ):
-                self.end("FAILED" if isinstance(error, Exception) else "KILLED")
+            self.abandon("FAILED" if isinstance(error, Exception) else "KILLED")
             raise
         self.end("FINISHED")

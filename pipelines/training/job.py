@@ -2,7 +2,6 @@
 
 import dataclasses
 import json
-import os
 import shutil
 import tempfile
 from collections.abc import Iterator
@@ -13,27 +12,20 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 
-from vistaray.models.devices import CPU
 from vistaray.pipelines import storage
-from vistaray.pipelines.bundle import Bundle
-from vistaray.pipelines.cluster import Cluster, Share
+from vistaray.pipelines.capacity import Share
+from vistaray.pipelines.cluster import Cluster
 from vistaray.pipelines.console import Bar, Stopwatch, note
-from vistaray.pipelines.inference.predictor import predictor_for
-from vistaray.pipelines.inputs.settings import as_yaml
 from vistaray.pipelines.inputs.tables import table_name
-from vistaray.pipelines.pages.explanations import explanation_page
-from vistaray.pipelines.registry import models
-from vistaray.pipelines.registry.tracking import Run, Tracker, TrackingError
+from vistaray.pipelines.registry.tracking import Run, Tracker
 from vistaray.pipelines.release import code_version
-from vistaray.pipelines.training import checkpoints, report
+from vistaray.pipelines.training import checkpoints
 from vistaray.pipelines.training.launch import launch
 from vistaray.pipelines.training.prepared import Prepared
 from vistaray.pipelines.training.request import Request
 from vistaray.pipelines.training.reviews import prepare_reviews
 from vistaray.pipelines.training.social import prepare_photos
 from vistaray.pipelines.training.worker import Plan, Trained, staging_folder, succeeded
-
-EXPLAINED_ROWS = 12
 
 
 class Job(ExitStack):
@@ -60,9 +52,7 @@ class Job(ExitStack):
             self.capacity = self.cluster.start()
             self.share = self.capacity.share(request.workers, request.gpus_per_worker)
             self.tracker = Tracker(request.store)
-            with (
-                self.tracker.client() as client
-            ):  # find an MLflow that is down before the long part
+            with self.tracker.client() as client:  # find out now if MLflow is down
                 client.search_experiments(max_results=1)
         self.prepared = self.prepare(request.config)
         self.data = self.shipped(self.prepared)
@@ -137,82 +127,15 @@ class Job(ExitStack):
         with Bar("Training", 1, "steps") as bar:
 
             def show(progress: dict[str, Any]) -> None:
-                history, metric, bar.total = (
-                    progress["history"],
-                    plan.config.metric,
-                    progress["steps"],
-                )
-                bar.update(
-                    progress["step"],
-                    f"epoch {len(history)}, valid {metric} {history[-1][metric]:.3f}"
-                    if history
-                    else "",
-                )
+                history, metric, detail = progress["history"], plan.config.metric, ""
+                if history:
+                    detail = f"epoch {len(history)}, valid {metric} {history[-1][metric]:.3f}"
+                bar.total = progress["steps"]
+                bar.update(progress["step"], detail)
                 if run:
                     run.log_curves(history, patient=True)
 
             return succeeded(launch(plan, self.request.workers, self.meet, show))
-
-    def publish(self, plan: Plan, trained: Trained) -> dict[str, Any]:
-        """Log and register a trained model. Returns the keys that `train` and `tune` share."""
-        prepared, request = self.prepared, self.request
-        weights = {
-            name: value.numpy()
-            for name, value in checkpoints.load(plan.folder)[1]["network"].items()
-        }
-        bundle = dataclasses.replace(prepared.bundle, config=plan.config, weights=weights)
-        split = "test" if trained.scores["test"] else "valid"
-        facts: dict[str, Any] = {
-            "config": dataclasses.asdict(plan.config),
-            "data_fingerprint": prepared.fingerprint,
-            "code_version": code_version(),
-        }
-        facts |= {
-            f"{s}_{k}": v
-            for s, held in trained.scores.items()
-            for k, v in held.items()
-            if "/" not in k
-        }
-        with (
-            self.watch.stage("register"),
-            tempfile.TemporaryDirectory(prefix="vistaray-") as scratch,
-        ):
-            models.save_model(bundle, f"{scratch}/model")
-            os.mkdir(logged := f"{scratch}/logged")
-            self._describe(bundle, trained, split, logged)
-            try:
-                self.run.log_curves(trained.history)
-                self.run.log_scores(
-                    trained.scores,
-                    {"best_epoch": str(trained.best_epoch), "rank_nodes": " ".join(trained.nodes)},
-                )
-                self.run.log_folder(logged)
-                number, alias = models.register(self.run, f"{scratch}/model", request.name, facts)
-            except TrackingError as error:
-                storage.copy_folder(f"{scratch}/model", f"{self.folder}/model")
-                raise TrackingError(
-                    f"{error}\nThe trained model is safe in {self.folder}/model. Run the same "
-                    "command once MLflow is back, to register it without training again."
-                ) from None
-        return prepared.report | {
-            "model_uri": f"models:/{request.name}/{number}",
-            "alias": alias,
-            "run_id": self.run.id,
-            "metrics": trained.scores,
-            "baseline": report.trivial_scores(prepared, split),
-            "best_epoch": trained.best_epoch,
-        }
-
-    def _describe(self, bundle: Bundle, trained: Trained, split: str, folder: str) -> None:
-        Path(folder, "config.yaml").write_text(as_yaml(bundle.config))
-        Path(folder, "data.json").write_text(json.dumps(self.prepared.report, indent=1))
-        report.write_report(self.prepared, trained, split, folder)
-        valid = self.prepared.data.splits["valid"]
-        sample = [self.prepared.rows[place] for place in valid[:: -(-len(valid) // EXPLAINED_ROWS)]]
-        predictor = predictor_for(bundle, CPU, self.request.reading.allow_private_urls)
-        title = f"{self.request.name}: a sample of validation rows"
-        page, _ = explanation_page(predictor, [predictor.answer(sample)], title, EXPLAINED_ROWS)
-        Path(folder, "explanations.html").write_bytes(page)
 
 
 def _unstage(key: str) -> None:

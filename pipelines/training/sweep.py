@@ -3,14 +3,11 @@
 import json
 import math
 import time
-from contextlib import suppress
-from types import SimpleNamespace
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from typing import Any
 
-import optuna
 from ray import tune
-from ray.tune.schedulers import ASHAScheduler
-from ray.tune.search import Searcher
 
 from vistaray.models.errors import InputError, VistarayError
 from vistaray.pipelines import storage
@@ -19,35 +16,15 @@ from vistaray.pipelines.console import Bar, note
 from vistaray.pipelines.inputs.settings import changed
 from vistaray.pipelines.process import hush
 from vistaray.pipelines.registry.tracking import Run, TrackingError
+from vistaray.pipelines.training.asha import Scheduler
 from vistaray.pipelines.training.job import Job
 from vistaray.pipelines.training.launch import RESTARTS, release_workers
 from vistaray.pipelines.training.ledger import Ledger, Trial
-from vistaray.pipelines.training.trial import LAST_EPOCH, run_trial
+from vistaray.pipelines.training.proposals import Proposals, next_settings
+from vistaray.pipelines.training.trial import run_trial
 from vistaray.pipelines.training.worker import Plan
 
 DEFAULT_CONCURRENT = 4  # with more at once, Optuna has fewer results to learn from
-
-
-class _Scheduler(ASHAScheduler):
-    def __init__(self, ledger: Ledger) -> None:
-        grace = max(2, ledger.config.epochs // 5)
-        super().__init__("epoch", "merit", "max", LAST_EPOCH, grace, reduction_factor=2)
-        for past in ledger.trials:  # a resumed sweep judges new trials against the earlier ones
-            trial: Any = SimpleNamespace(trial_id=f"past-{past.number}")
-            self.on_trial_add(trial, trial)  # neither call uses its controller
-            for scores in past.history if past.status != "running" else ():
-                super().on_trial_result(
-                    trial, trial, {"epoch": scores["epoch"], "merit": ledger.merit(scores)}
-                )
-
-    def on_trial_result(self, controller: Any, trial: Any, result: dict[str, Any]) -> str:
-        decision = super().on_trial_result(controller, trial, result)
-        # The preset always runs in full: it is what the others have to beat.
-        return (
-            self.CONTINUE
-            if trial.config["number"] == 0 and result["epoch"] < LAST_EPOCH
-            else decision
-        )
 
 
 class Sweep(tune.Callback):
@@ -64,43 +41,22 @@ class Sweep(tune.Callback):
         self.ledger = Ledger(job.folder, self.config, metric)
         self.waiting = [trial for trial in self.ledger.trials if trial.status == "running"]
         self.runs: dict[int, Run] = {}
+        self.cleared: set[int] = set()
         self.began: dict[int, float] = {}
-
-    def study(self) -> optuna.Study:
-        """Built from the ledger each time, so that it is the same after a restart."""
-        seed = (self.config.seed + len(self.ledger.trials)) % 2**32
-        study = optuna.create_study(
-            direction="maximize", sampler=optuna.samplers.TPESampler(n_startup_trials=5, seed=seed)
-        )
-        for trial in self.ledger.trials:
-            if trial.status in ("finished", "stopped") and (trial.history or trial.scores):
-                with suppress(ValueError):  # the preset may lie outside a user's space
-                    value = self.ledger.standing(trial)
-                    study.add_trial(
-                        optuna.trial.create_trial(
-                            params=trial.settings, distributions=self.space, value=value
-                        )
-                    )
-        return study
 
     def plan(self, trial: Trial, **options: Any) -> Plan:
         return self.job.plan(
             changed(self.config, trial.settings), f"trial-{trial.number}", **options
         )
 
-    def suggest(self, trial_id: str) -> Any:
-        trials = self.ledger.trials
+    def _suggest(self) -> dict[str, Any] | None:
         if time.time() > self.deadline:
-            return Searcher.FINISHED
+            return None
         if self.waiting:
             trial = self.waiting.pop(0)
         else:
-            settings = (
-                self.study().ask(self.space).params
-                if trials
-                else {k: getattr(self.config, k) for k in self.space}
-            )
-            trials.append(trial := Trial(len(trials), settings))
+            trial = Trial(len(self.ledger.trials), next_settings(self.ledger, self.space))
+            self.ledger.trials.append(trial)
             self.ledger.save()
         plan = self.plan(trial, share=self.share)
         return {
@@ -130,15 +86,15 @@ class Sweep(tune.Callback):
             else {"memory": 1 << 26}
         )
         hush()
-        with Bar("Sweep", count, "trials") as self.bar:
+        with Bar("Sweep", count, "trials") as self.bar, self._children_marked():
             if count > ended:
                 tune.run(
                     run_trial,
                     name="tune",
                     storage_path=job.folder,
                     num_samples=count - ended,
-                    search_alg=_Proposals(self),
-                    scheduler=_Scheduler(self.ledger),
+                    search_alg=Proposals(self._suggest),
+                    scheduler=Scheduler(self.ledger),
                     callbacks=[self],
                     resources_per_trial=tune.PlacementGroupFactory([held]),
                     max_concurrent_trials=at_once,
@@ -159,6 +115,16 @@ class Sweep(tune.Callback):
             storage.remove(self.ledger.path)
             raise VistarayError(f"Every trial failed. The first: {error}")
         return best or Trial(0, {})
+
+    @contextmanager
+    def _children_marked(self) -> Iterator[None]:
+        try:
+            yield
+        except BaseException:
+            for number, run in self.runs.items():
+                if self.ledger.trials[number].status == "running":
+                    run.abandon("KILLED")
+            raise
 
     def _log(self, trial: Trial, status: str | None = None) -> None:
         """MLflow being down does not stop a sweep; `trials.csv` has every trial regardless."""
@@ -187,15 +153,12 @@ class Sweep(tune.Callback):
         self.ledger.save()
         best = self.ledger.best()
         ended = [other for other in self.ledger.trials if other.status != "running"]
-        if best and best.scores:
-            for other in ended:
-                if other is not best:
-                    storage.remove(f"{self.job.folder}/trial-{other.number}")
-        detail = (
-            f"best valid {self.ledger.metric} {best.scores[self.ledger.metric]:.4f}"
-            if best and best.scores
-            else ""
-        )
+        detail = ""
+        if best and best.scores:  # only the leader's checkpoint can still be needed
+            detail = f"best valid {self.ledger.metric} {best.scores[self.ledger.metric]:.4f}"
+            for number in {other.number for other in ended} - self.cleared - {best.number}:
+                storage.remove(f"{self.job.folder}/trial-{number}")
+                self.cleared.add(number)
         self.bar.update(len(ended), detail)
 
     def on_trial_start(self, iteration: int, trials: Any, trial: Any, **info: Any) -> None:
@@ -223,15 +186,3 @@ class Sweep(tune.Callback):
         error = trial.get_pickled_error() or trial.get_error() or VistarayError("its process died")
         mine.error = storage.redacted(str(root_cause(error)).strip().splitlines()[-1])
         self._end(mine, "failed")
-
-
-class _Proposals(Searcher):
-    def __init__(self, sweep: Sweep) -> None:
-        super().__init__("epoch", "max")
-        self.suggest = sweep.suggest  # type: ignore[method-assign]
-
-    def on_trial_complete(self, trial_id: str, result: Any = None, error: bool = False) -> None:
-        """The ledger has the result already."""
-
-    def save(self, checkpoint_path: str) -> None:
-        """The ledger is all the state there is."""

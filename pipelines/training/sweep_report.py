@@ -8,6 +8,7 @@ import pyarrow as pa
 
 from vistaray.pipelines.outputs import writer_for
 from vistaray.pipelines.pages import plots
+from vistaray.pipelines.training.proposals import study_of
 from vistaray.pipelines.training.sweep import Sweep
 
 
@@ -34,7 +35,7 @@ def log_sweep(sweep: Sweep) -> list[dict[str, Any]]:
         ]
         if flat:
             writer_for(f"{folder}/trials.csv")([flat], pa.schema(dict.fromkeys(flat[0], pa.null())))
-        study, importance = sweep.study(), dict.fromkeys(sweep.space, 0.0)
+        study, importance = study_of(ledger, sweep.space), dict.fromkeys(sweep.space, 0.0)
         if len({trial.value for trial in study.trials}) > 1:
             evaluator = optuna.importance.FanovaImportanceEvaluator(seed=0)
             importance |= optuna.importance.get_param_importances(study, evaluator=evaluator)

@@ -15,7 +15,7 @@ from vistaray.models.metrics import Scores
 from vistaray.models.ranks import Ranks
 from vistaray.models.task import Outputs, Task
 from vistaray.models.vistanet.task import VistaNetTask
-from vistaray.pipelines.cluster import Share
+from vistaray.pipelines.capacity import Share
 from vistaray.pipelines.training.loop import Loop, OnProgress
 
 

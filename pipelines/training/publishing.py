@@ -1,0 +1,80 @@
+"""Logging and registering a trained model."""
+
+import dataclasses
+import json
+import os
+import tempfile
+from pathlib import Path
+from typing import Any
+
+from vistaray.models.devices import CPU
+from vistaray.pipelines import storage
+from vistaray.pipelines.bundle import Bundle
+from vistaray.pipelines.inference.predictor import predictor_for
+from vistaray.pipelines.inputs.settings import as_yaml
+from vistaray.pipelines.pages.explanations import explanation_page
+from vistaray.pipelines.registry import models
+from vistaray.pipelines.registry.tracking import TrackingError
+from vistaray.pipelines.release import code_version
+from vistaray.pipelines.training import checkpoints, report
+from vistaray.pipelines.training.job import Job
+from vistaray.pipelines.training.worker import Plan, Trained
+
+EXPLAINED_ROWS = 12
+
+
+def _describe(job: Job, bundle: Bundle, trained: Trained, split: str, folder: str) -> None:
+    prepared = job.prepared
+    Path(folder, "config.yaml").write_text(as_yaml(bundle.config))
+    Path(folder, "data.json").write_text(json.dumps(prepared.report, indent=1))
+    report.write_report(prepared, trained, split, folder)
+    valid = prepared.data.splits["valid"]
+    sample = [prepared.rows[place] for place in valid[:: -(-len(valid) // EXPLAINED_ROWS)]]
+    predictor = predictor_for(bundle, CPU, job.request.reading.allow_private_urls)
+    title = f"{job.request.name}: a sample of validation rows"
+    page, _ = explanation_page(predictor, [predictor.answer(sample)], title, EXPLAINED_ROWS)
+    Path(folder, "explanations.html").write_bytes(page)
+
+
+def _version_tags(job: Job, plan: Plan, trained: Trained) -> dict[str, str]:
+    tags = {
+        "config": json.dumps(dataclasses.asdict(plan.config)),
+        "data_fingerprint": job.prepared.fingerprint,
+        "code_version": code_version(),
+    }
+    for split, scores in trained.scores.items():
+        tags |= {f"{split}_{name}": str(value) for name, value in scores.items() if "/" not in name}
+    return tags
+
+
+def publish(job: Job, plan: Plan, trained: Trained) -> dict[str, Any]:
+    """Returns the keys that the results of `train` and `tune` share."""
+    run, name = job.run, job.request.name
+    network = checkpoints.load(plan.folder)[1]["network"]
+    weights = {key: value.numpy() for key, value in network.items()}
+    bundle = dataclasses.replace(job.prepared.bundle, config=plan.config, weights=weights)
+    split = "test" if trained.scores["test"] else "valid"
+    with job.watch.stage("register"), tempfile.TemporaryDirectory(prefix="vistaray-") as scratch:
+        models.save_model(bundle, model := f"{scratch}/model")
+        os.mkdir(logged := f"{scratch}/logged")
+        _describe(job, bundle, trained, split, logged)
+        tags = {"best_epoch": str(trained.best_epoch), "rank_nodes": " ".join(trained.nodes)}
+        try:
+            run.log_curves(trained.history)
+            run.log_scores(trained.scores, tags)
+            run.log_folder(logged)
+            number, alias = models.register(run, model, name, _version_tags(job, plan, trained))
+        except TrackingError as error:
+            storage.copy_folder(model, f"{job.folder}/model")
+            raise TrackingError(
+                f"{error}\nThe trained model is safe in {job.folder}/model. Run the same command "
+                "once MLflow is back, to register it without training again."
+            ) from None
+    return job.prepared.report | {
+        "model_uri": f"models:/{name}/{number}",
+        "alias": alias,
+        "run_id": run.id,
+        "metrics": trained.scores,
+        "baseline": report.trivial_scores(job.prepared, split),
+        "best_epoch": trained.best_epoch,
+    }
