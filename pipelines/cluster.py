@@ -15,7 +15,6 @@ import psutil
 from vistaray.models.errors import InputError, VistarayError
 from vistaray.pipelines import storage
 from vistaray.pipelines.capacity import Capacity, current_capacity
-from vistaray.pipelines.capacity import Share as Share
 from vistaray.pipelines.process import environment, hush, joins_cluster, redirected
 
 

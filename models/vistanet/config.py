@@ -46,6 +46,7 @@ class VistaNetConfig(Config):
             "backbone": "vit_base_patch14_dinov2.lvd142m",
             "image_size": 224,
             "epochs": 4,
+            "min_steps": 0,
         },
     }
 
