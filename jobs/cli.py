@@ -91,7 +91,9 @@ def run(words: Sequence[str]) -> int:
 
 
 def main() -> None:
-    signal.signal(signal.SIGTERM, signal.default_int_handler)  # as `ray job stop` sends
+    # `ray job stop` sends SIGTERM, and a script's background jobs start with SIGINT ignored.
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, signal.default_int_handler)
     sys.stdout.reconfigure(errors="replace")  # type: ignore[union-attr]
     status = run(sys.argv[1:])
     sys.stdout.flush()

@@ -4,7 +4,7 @@ import sqlite3
 import time
 import uuid
 from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, suppress
 
 from vistaray.pipelines import storage
 
@@ -22,7 +22,9 @@ def _locked(path: str) -> Iterator[None]:
                 client.put_object(Bucket=bucket, Key=key, Body=uuid.uuid4().hex, IfNoneMatch="*")
             break
         except FileExistsError:
-            current = storage.stat(path).version if storage.is_file(path) else None
+            current = None
+            with suppress(FileNotFoundError):  # released just now
+                current = storage.stat(path).version
             if current != holder:
                 holder, since = current, time.monotonic()
             elif time.monotonic() - since > LOCK_LAPSES_SECONDS:

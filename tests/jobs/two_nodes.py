@@ -5,6 +5,7 @@ scheduled as on GPUs and computed on the CPU. Each line on stdin replaces the se
 """
 
 import os
+import socket
 import sys
 from pathlib import Path
 
@@ -18,7 +19,10 @@ cluster = Cluster()
 def add_node(name, **options):
     (home / name / "ray").mkdir(parents=True)
     os.environ["TMPDIR"] = str(home / name)
-    return cluster.add_node(num_cpus=1, **options)
+    # Any other Ray on this machine holds the usual port of the agent that starts jobs.
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        agent = probe.getsockname()[1]
+    return cluster.add_node(num_cpus=1, dashboard_agent_listen_port=agent, **options)
 
 
 add_node("head", num_gpus=1, include_dashboard=True, dashboard_port=port, temp_dir=sys.argv[2])
