@@ -4,6 +4,7 @@ import base64
 import binascii
 import re
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import pandas as pd
@@ -65,7 +66,10 @@ class Served:
         self.needed, listed = INPUTS[bundle.config.model]
         self.columns = Columns((self.needed,), (listed, "id"))
         self.photo_field = "photo" if self.needed == "photo" else "photos"
-        self.predictor.warm_up()
+        # Each thread that runs torch gets its own OpenMP team, and with more than one team they all
+        # slow down. So the server's threads hand their rows to this one.
+        self.thread = ThreadPoolExecutor(1)
+        self.thread.submit(self.predictor.warm_up).result()
 
     def _rows(self, frame: pd.DataFrame) -> list[Row]:
         if len(frame) > MAX_ROWS:
@@ -81,7 +85,7 @@ class Served:
         return rows
 
     def _answer(self, rows: list[Row]) -> Answers:
-        answers = self.predictor.answer(rows)
+        answers = self.thread.submit(self.predictor.answer, rows).result()
         for row in rows:
             for _, reason in answers.failures([row]):
                 raise InputError(f"{row.where}: {self.photo_field} cannot be read: {reason}.")

@@ -32,7 +32,7 @@ from vistaray.pipelines.features import extraction
 from vistaray.pipelines.training import checkpoints
 
 # Two long epochs, with checkpoints on the timer inside them.
-LONG = QUICK_DMAN | {"epochs": 2, "min_steps": 600, "checkpoint_minutes": 0.001}
+LONG = QUICK_DMAN | {"epochs": 2, "min_steps": 1500, "checkpoint_minutes": 0.001}
 pytestmark = pytest.mark.usefixtures("ray_session")
 
 
@@ -94,7 +94,7 @@ def test_a_run_that_is_interrupted_three_ways_ends_with_the_unbroken_weights(
     with ThreadPoolExecutor(1) as pool:
         third = pool.submit(kill_the_worker)
         resumed = vistaray.train("dman", social, set=LONG, storage=tmp_path)
-        assert third.result() < 600
+        assert third.result() < 1500
     for name, weights in weights_of(unbroken.model_uri, store).items():
         np.testing.assert_array_equal(weights_of(resumed.model_uri, tmp_path)[name], weights, name)
     (run,) = runs_of(tmp_path)
