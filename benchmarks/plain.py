@@ -93,7 +93,7 @@ def dman_loss(task: DmanTask, step: Step) -> Tensor:
         others[anchor, 0], others[anchor, 1 + slot], used[anchor, slot] = positive, negative, True
 
     def forward(rows: np.ndarray) -> tuple[Tensor, Tensor]:
-        regions = torch.tensor(task.data.features["regions"][rows]).to(task.device).float()
+        regions = torch.tensor(task.regions.array[task.photos[rows]]).to(task.device).float()
         return network.embedder(network.see(regions, None))
 
     y, logits = forward(step.anchors)
