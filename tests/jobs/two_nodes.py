@@ -9,6 +9,7 @@ import socket
 import sys
 from pathlib import Path
 
+from ray._private.utils import write_ray_address
 from ray.cluster_utils import Cluster
 
 home, port = Path.home(), int(sys.argv[1])
@@ -26,6 +27,8 @@ def add_node(name, **options):
 
 
 add_node("head", num_gpus=1, include_dashboard=True, dashboard_port=port, temp_dir=sys.argv[2])
+# As `ray start` does. Without it, a job is sent to whichever Ray on this machine is found first.
+write_ray_address(cluster.address, sys.argv[2])
 second = add_node("node-0")
 for number, _ in enumerate(sys.stdin, 1):
     cluster.remove_node(second, allow_graceful=False)
