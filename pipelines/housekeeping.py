@@ -6,6 +6,7 @@ from collections import defaultdict
 from dataclasses import dataclass, field
 
 from vistaray.pipelines import storage
+from vistaray.pipelines.features.staging import unstage
 
 ABANDONED_SECONDS = 3600
 
@@ -40,6 +41,8 @@ def prune(store: str, idle_seconds: float) -> dict[str, int]:
             continue
         if part.idle_seconds >= idle_seconds:
             storage.remove(f"{store}/{name}")
+            if name.startswith("runs/"):  # a job that was killed also left its copy of the features
+                unstage(name.removeprefix("runs/"))
             freed[name] = part.size
             continue
         paths = {entry.path for entry in part.entries}
@@ -60,6 +63,6 @@ def _is_ours(name: str, part: Part) -> bool:
         return all(re.search(r"/[0-9a-f]{12}\.csv$", entry.path) for entry in part.entries)
     pattern = {
         "features": r"v\d+/(manifest|.+-(whole|regions|sentences))",
-        "runs": r"[0-9a-f]{16}(-\d+)?",
+        "runs": r"[0-9a-f]{16}(-\d+)?(\.claim)?",
     }
     return kind in pattern and bool(re.fullmatch(pattern[kind], "/".join(rest)))

@@ -189,6 +189,17 @@ def write_bytes(path: str, data: bytes | memoryview) -> None:
         Path(draft).write_bytes(data)
 
 
+def create(path: str, data: bytes) -> None:
+    """Write a small file, or raise FileExistsError. Of several callers at once, one succeeds."""
+    if is_s3(path):
+        with s3(path) as (client, bucket, key):
+            client.put_object(Bucket=bucket, Key=key, Body=data, IfNoneMatch="*")
+    else:
+        os.makedirs(os.path.dirname(path), exist_ok=True)
+        with open(path, "xb") as file:
+            file.write(data)
+
+
 def write_json(path: str, value: Any) -> None:
     write_bytes(path, json.dumps(value).encode())
 

@@ -13,6 +13,7 @@ from pathlib import Path
 
 import numpy as np
 import psutil
+import urllib3
 from mlflow import MlflowClient
 from safetensors.numpy import load_file
 
@@ -46,6 +47,13 @@ def wait_for(condition, seconds=180, ignoring=()):
                 return value
         time.sleep(0.05)
     raise TimeoutError(f"{condition} did not come true")
+
+
+def answers(url, **options):
+    wait_for(
+        lambda: urllib3.request("GET", url, retries=False, **options).status == 200,
+        ignoring=urllib3.exceptions.HTTPError,
+    )
 
 
 @contextmanager

@@ -17,7 +17,8 @@ from vistaray.pipelines.cluster import Cluster
 from vistaray.pipelines.console import Bar
 from vistaray.pipelines.features.manifest import remember, remembered_keys, survey
 from vistaray.pipelines.features.pool import Step, run_here, run_on_ray
-from vistaray.pipelines.features.store import Column, Selection, as_keys, find
+from vistaray.pipelines.features.staging import Selection
+from vistaray.pipelines.features.store import Column, as_keys, find
 from vistaray.pipelines.inputs import photos
 from vistaray.pipelines.inputs.photos import Decoder, Failures, UnreadableError
 from vistaray.pipelines.inputs.tables import Reading

@@ -7,11 +7,12 @@ import stat
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any, TypeVar
 
 import numpy as np
 import pillow_heif
-from PIL import Image, ImageOps
+from PIL import Image, ImageCms, ImageOps
 
 from vistaray.models.errors import InputError
 from vistaray.pipelines import storage
@@ -78,6 +79,21 @@ def fetch(address: str | bytes, allow_private: bool) -> bytes:
     return data
 
 
+@lru_cache(32)
+def _to_srgb(profile: bytes, mode: str) -> ImageCms.ImageCmsTransform | None:
+    """None for a profile that changes nothing, or that is broken, which viewers ignore too."""
+    try:
+        source = ImageCms.ImageCmsProfile(io.BytesIO(profile))
+        if "sRGB" in ImageCms.getProfileDescription(source):
+            return None
+        shared = ImageCms.Flags.NOCACHE  # so that threads can use one transform
+        return ImageCms.buildTransform(
+            source, ImageCms.createProfile("sRGB"), mode, "RGB", flags=shared
+        )
+    except (OSError, ImageCms.PyCMSError):
+        return None
+
+
 def upright(data: bytes, at_least: int) -> Image.Image:
     """The picture as a viewer shows it. A JPEG is decoded at the least size that is enough."""
     try:
@@ -86,11 +102,16 @@ def upright(data: bytes, at_least: int) -> Image.Image:
             raise Image.DecompressionBombError
         image.draft(None, (at_least, at_least))
         ImageOps.exif_transpose(image, in_place=True)
+        profile = image.info.get("icc_profile")
         if image.mode.startswith("I"):  # 16 bits of grey, which `convert` would clip
             image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
         if image.has_transparency_data:
             white = Image.new("RGBA", image.size, "white")
             image = Image.alpha_composite(white, image.convert("RGBA"))
+        if image.mode not in ("RGB", "CMYK"):
+            image = image.convert("RGB")
+        if profile and (transform := _to_srgb(profile, image.mode)):
+            return transform.apply(image)
         return image if image.mode == "RGB" else image.convert("RGB")
     except Image.DecompressionBombError:
         raise UnreadableError(f"over the limit of {MAX_PIXELS // 10**6} megapixels") from None

@@ -1,39 +1,11 @@
 """MLflow's SQLite database kept on S3: fetched for each use, and sent back under a lock."""
 
 import sqlite3
-import time
-import uuid
 from collections.abc import Iterator
-from contextlib import closing, contextmanager, suppress
+from contextlib import ExitStack, closing, contextmanager, suppress
 
 from vistaray.pipelines import storage
-
-LOCK_LAPSES_SECONDS = 60
-
-
-@contextmanager
-def _locked(path: str) -> Iterator[None]:
-    """S3 creates an object only if it is absent. A holder that was killed loses the lock in
-    time."""
-    holder, since = None, time.monotonic()
-    while True:
-        try:
-            with storage.s3(path) as (client, bucket, key):
-                client.put_object(Bucket=bucket, Key=key, Body=uuid.uuid4().hex, IfNoneMatch="*")
-            break
-        except FileExistsError:
-            current = None
-            with suppress(FileNotFoundError):  # released just now
-                current = storage.stat(path).version
-            if current != holder:
-                holder, since = current, time.monotonic()
-            elif time.monotonic() - since > LOCK_LAPSES_SECONDS:
-                storage.remove(path)
-            time.sleep(0.2)
-    try:
-        yield
-    finally:
-        storage.remove(path)
+from vistaray.pipelines.claims import TakenError, claimed
 
 
 def _fetch(remote: str, copy: str) -> str | None:
@@ -56,7 +28,11 @@ def borrowed(remote: str, copy: str, write: bool) -> Iterator[None]:
         _fetch(remote, copy)
         yield
         return
-    with _locked(f"{remote}.lock"):
+    with ExitStack() as stack:
+        while True:
+            with suppress(TakenError):
+                stack.enter_context(claimed(f"{remote}.lock"))
+                break
         version = _fetch(remote, copy)
         yield
         # The condition protects another job's writes even if our lock has lapsed.

@@ -2,7 +2,7 @@
 
 import dataclasses
 import json
-import shutil
+import socket
 import tempfile
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
@@ -14,8 +14,10 @@ from filelock import FileLock, Timeout
 
 from vistaray.pipelines import storage
 from vistaray.pipelines.capacity import Share
+from vistaray.pipelines.claims import TakenError, claimed
 from vistaray.pipelines.cluster import Cluster
 from vistaray.pipelines.console import Bar, Stopwatch, note
+from vistaray.pipelines.features.staging import staging_folder, unstage
 from vistaray.pipelines.inputs.tables import table_name
 from vistaray.pipelines.registry.tracking import Run, Tracker
 from vistaray.pipelines.release import code_version
@@ -25,7 +27,7 @@ from vistaray.pipelines.training.prepared import Prepared
 from vistaray.pipelines.training.request import Request
 from vistaray.pipelines.training.reviews import prepare_reviews
 from vistaray.pipelines.training.social import prepare_photos
-from vistaray.pipelines.training.worker import Plan, Trained, staging_folder, succeeded
+from vistaray.pipelines.training.worker import Plan, Trained, succeeded
 
 
 class Job(ExitStack):
@@ -80,21 +82,25 @@ class Job(ExitStack):
         return ray.put((prepared.data, prepared.features))
 
     def _claim(self, key: str, stack: ExitStack) -> str:
-        """While the very same job is running on this machine, this one takes another folder."""
+        """While the very same job is running, here or elsewhere, this one takes another folder."""
         for copy in count():
-            with suppress(Timeout):
-                name = f"{key}-{copy}" if copy else key
+            name = f"{key}-{copy}" if copy else key
+            with suppress(Timeout, TakenError), ExitStack() as held:
+                # The lock ends with its process, so a job that was killed here resumes at once.
                 lock = FileLock(f"{staging_folder(name)}.lock", timeout=0)
-                stack.enter_context(lock)
-                stack.callback(Path(lock.lock_file).unlink, missing_ok=True)
+                held.enter_context(lock)
+                held.callback(Path(lock.lock_file).unlink, missing_ok=True)
+                here = f"{socket.gethostname()}:{lock.lock_file}"
+                held.enter_context(claimed(f"{self.request.store}/runs/{name}.claim", here))
+                stack.push(held.pop_all())
                 return name
         raise AssertionError
 
     def _unstage(self) -> None:
-        _unstage(self.key)
+        unstage(self.key)
         if not self.capacity.fixed:
             with suppress(Exception):  # a node that has gone took its copy with it
-                self.cluster.on_every_node(_unstage, self.key)
+                self.cluster.on_every_node(unstage, self.key)
 
     @contextmanager
     def _tracked(self) -> Iterator[Run]:
@@ -136,7 +142,3 @@ class Job(ExitStack):
                     run.log_curves(history, patient=True)
 
             return succeeded(launch(plan, self.request.workers, self.meet, show))
-
-
-def _unstage(key: str) -> None:
-    shutil.rmtree(staging_folder(key), ignore_errors=True)

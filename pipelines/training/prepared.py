@@ -8,7 +8,8 @@ import numpy as np
 
 from vistaray.models.encoders.frozen import Frozen
 from vistaray.pipelines.bundle import Bundle
-from vistaray.pipelines.features.store import Column, Selection, as_keys
+from vistaray.pipelines.features.staging import Selection
+from vistaray.pipelines.features.store import Column, as_keys
 from vistaray.pipelines.inputs import splits
 from vistaray.pipelines.inputs.tables import Row
 from vistaray.pipelines.storage import digest

@@ -1,7 +1,5 @@
 """What a worker does with a plan: stage the features, run the loop, score the result."""
 
-import os
-import tempfile
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -16,6 +14,7 @@ from vistaray.models.ranks import Ranks
 from vistaray.models.task import Outputs, Task
 from vistaray.models.vistanet.task import VistaNetTask
 from vistaray.pipelines.capacity import Share
+from vistaray.pipelines.features.staging import staging_folder
 from vistaray.pipelines.training.loop import Loop, OnProgress
 
 
@@ -36,10 +35,6 @@ class Trained:
     history: list[dict[str, float]]
     best_epoch: int
     nodes: list[str]  # of each rank
-
-
-def staging_folder(job: str) -> str:
-    return f"{tempfile.gettempdir()}/vistaray-{os.getuid()}-{job}"
 
 
 def staged_data(plan: Plan) -> Any:

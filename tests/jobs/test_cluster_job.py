@@ -11,19 +11,21 @@ from contextlib import closing
 from pathlib import Path
 
 import pytest
-import urllib3
 from huggingface_hub.constants import HF_HOME
 from mlflow import MlflowClient
 
-from tests.support import LIGHT, QUICK_DMAN, ROOT, as_options, command, free_port, running, wait_for
+from tests.support import (
+    LIGHT,
+    QUICK_DMAN,
+    ROOT,
+    answers,
+    as_options,
+    command,
+    free_port,
+    running,
+    wait_for,
+)
 from vistaray.pipelines import storage, synthetic
-
-
-def answers(url, **options):
-    wait_for(
-        lambda: urllib3.request("GET", url, retries=False, **options).status == 200,
-        ignoring=urllib3.exceptions.HTTPError,
-    )
 
 
 @pytest.fixture
@@ -40,6 +42,7 @@ def checkout(tmp_path):
     return folder
 
 
+@pytest.mark.usefixtures("ray_session")  # another Ray on the machine, which no job may join
 def test_jobs_on_a_two_node_cluster(bucket, checkout, tmp_path):
     synthetic.social_photos(tmp_path / "data", 250)
     storage.copy_folder(str(tmp_path / "data"), f"{bucket}/data")

@@ -2,8 +2,10 @@
 
 import json
 import os
+import shutil
 import signal
 import sqlite3
+import subprocess
 import threading
 import uuid
 from concurrent.futures import ThreadPoolExecutor
@@ -27,8 +29,10 @@ from tests.support import (
     weights_of,
 )
 from vistaray import VistarayError
+from vistaray.jobs import cli
 from vistaray.pipelines import synthetic
 from vistaray.pipelines.features import extraction
+from vistaray.pipelines.registry.tracking import Tracker
 from vistaray.pipelines.training import checkpoints
 
 # Two long epochs, with checkpoints on the timer inside them.
@@ -185,3 +189,53 @@ def test_a_model_outlives_mlflow_and_a_changed_job_starts_afresh(social, tmp_pat
     assert again.run_id == failed.info.run_id and again.metrics["test"]["map"] == pytest.approx(
         score, abs=1e-3
     )
+
+
+@pytest.fixture
+def small_disk(tmp_path):
+    """A real file system, and a function that sets how many megabytes it has free."""
+    (disk := tmp_path / "disk").mkdir()
+    if subprocess.run(["mount", "-t", "tmpfs", "none", disk], capture_output=True).returncode:
+        pytest.skip("mounting a small disk needs root")
+
+    def leave(megabytes):
+        size = shutil.disk_usage(disk).used + int(megabytes * 1e6)
+        subprocess.run(["mount", "-o", f"remount,size={size}", disk], check=True)
+
+    yield disk, leave
+    subprocess.run(["umount", "--lazy", disk], check=True)
+
+
+def test_a_full_disk_is_named_and_loses_nothing_that_was_finished(social, small_disk, capfd):
+    disk, leave = small_disk
+    Tracker(str(disk)).start("earlier", {}, {})
+    settings = as_options(QUICK_DMAN | {"classifier": "embedding"})
+    words = ["train", "dman", str(social), *settings, "--storage", str(disk)]
+    leave(1)  # one chunk of photos fits
+    assert cli.run(words) == 1 and "The disk is full" in capfd.readouterr().err
+    leave(100)
+    counts = vistaray.extract(social, storage=disk, **LIGHT).photos
+    assert counts["cached"] and counts["encoded"]
+
+    leave(6.5)  # the checkpoints fit, and the model does not
+    assert cli.run(words) == 1 and "The disk is full" in capfd.readouterr().err
+    (checkpoint,) = disk.glob("runs/*/train/checkpoint.safetensors")
+    assert checkpoints.load(str(checkpoint.parent))[0].finished
+    leave(100)
+    assert cli.run(words) == 0 and "Resuming" in capfd.readouterr().err
+    assert vistaray.evaluate("models:/dman-photos@champion", social, storage=disk).rows
+    assert not [*disk.rglob("*.partial")]
+
+
+def test_the_same_job_twice_at_once_gives_two_whole_models(social, tmp_path):
+    """The second seems to be on another machine: it sees none of the first one's local locks."""
+    (other := tmp_path / "other").mkdir()
+    settings, store = QUICK_DMAN | {"min_steps": 400}, tmp_path / "store"
+    words = [*VISTARAY, "train", "dman", social, *as_options(settings), "--storage", store]
+    with running(words, env=os.environ | {"TMPDIR": str(other)}) as first:
+        wait_for(lambda: [*store.glob("runs/*/run.json")])
+        second = vistaray.train("dman", social, set=settings, storage=store)
+        assert first.wait(300) == 0, first.log()
+    assert [run.info.status for run in runs_of(store)] == ["FINISHED"] * 2
+    one, two = (weights_of(f"models:/dman-photos/{number}", store) for number in (1, 2))
+    assert second.photos["encoded"] == 0 and all(np.array_equal(one[k], two[k]) for k in one)

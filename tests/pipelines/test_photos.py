@@ -1,4 +1,5 @@
 import io
+import re
 import struct
 import subprocess
 import sys
@@ -9,7 +10,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import numpy as np
 import pytest
 import urllib3
-from PIL import Image, ImageOps
+from PIL import Image, ImageCms, ImageOps
 
 from vistaray.pipelines.inputs import photos, web
 from vistaray.pipelines.inputs.photos import Decoder, UnreadableError
@@ -24,6 +25,13 @@ CUT_OUT = RGB.convert("RGBA")
 CUT_OUT.paste((9, 9, 9, 0), (0, 0, 32, 48))
 ON_WHITE = RGB.copy()
 ON_WHITE.paste("white", (0, 0, 32, 48))
+BGR = Image.merge("RGB", RGB.split()[::-1])
+# sRGB under another name, with its red and blue primaries exchanged
+BGR_PROFILE = re.sub(
+    b"[rb]XYZ",
+    lambda tag: b"bXYZ" if tag[0] == b"rXYZ" else b"rXYZ",
+    ImageCms.ImageCmsProfile(ImageCms.createProfile("sRGB")).tobytes(),
+).replace("sRGB".encode("utf-16-be"), "sBGR".encode("utf-16-be"))
 
 
 def saved(image, kind, **options):
@@ -48,6 +56,9 @@ KINDS = {
     "webp": (saved(RGB, "webp", quality=95), RGB),
     "heic": (saved(RGB, "heif", quality=95), RGB),
     "avif": (saved(RGB, "avif", quality=95), RGB),
+    "colour profile": (saved(BGR, "jpeg", quality=95, icc_profile=BGR_PROFILE), RGB),
+    "colour profile and alpha": (saved(BGR.convert("RGBA"), "png", icc_profile=BGR_PROFILE), RGB),
+    "broken colour profile": (saved(RGB, "png", icc_profile=b"nonsense"), RGB),
     "one pixel": (saved(DOT, "png"), DOT),
     "large": (saved(RGB.resize((1600, 1200)), "jpeg", quality=95), RGB),
 }

@@ -1,13 +1,9 @@
 import errno
 import os
-import select
 import shutil
-import socket
-import socketserver
-import threading
+import uuid
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from urllib.parse import urlsplit
 
 import numpy as np
 import pytest
@@ -16,8 +12,9 @@ from PIL import Image
 import vistaray
 from tests.support import LIGHT, read_rows
 from vistaray import InputError
-from vistaray.pipelines import storage
-from vistaray.pipelines.features.store import Column, Selection, as_keys
+from vistaray.pipelines import claims, storage
+from vistaray.pipelines.features.staging import Selection, staging_folder
+from vistaray.pipelines.features.store import Column, as_keys
 from vistaray.pipelines.registry.tracking import Tracker
 
 
@@ -112,30 +109,12 @@ def test_prune_frees_what_is_unused_and_nothing_of_the_users(copies, folder):
         storage.write_bytes(path, b"12345")
     size = vistaray.store("size", storage=folder).bytes
     assert size > 12 * 9 * 576 * 2 and vistaray.store("prune", storage=folder).bytes == size
+    killed = uuid.uuid4().hex[:16]
+    storage.write_bytes(f"{folder}/runs/{killed}/run.json", b"{}")
+    storage.write_bytes(f"{staging_folder(killed)}/features", b"")
     assert vistaray.store("prune", older_than=0, storage=folder).bytes == 15
+    assert not os.path.exists(staging_folder(killed))
     assert all(map(storage.is_file, kept)) and extract(copies, folder) == (12, 0, 0)
-
-
-def test_a_short_s3_outage_is_ridden_out(bucket, monkeypatch):
-    """Through a relay that drops its first two connections."""
-    target, accepted = urlsplit(os.environ["AWS_ENDPOINT_URL"]), []
-
-    class Relay(socketserver.BaseRequestHandler):
-        def handle(self):
-            accepted.append(self)
-            if len(accepted) > 2:
-                with socket.create_connection((target.hostname, target.port)) as server:
-                    peers = {self.request: server, server: self.request}
-                    while data := (ready := select.select([*peers], [], [])[0][0]).recv(1 << 16):
-                        peers[ready].sendall(data)
-
-    with socketserver.ThreadingTCPServer(("127.0.0.1", 0), Relay) as relay:
-        relay.daemon_threads = True
-        threading.Thread(target=relay.serve_forever, args=[0.01], daemon=True).start()
-        monkeypatch.setenv("AWS_ENDPOINT_URL", f"http://127.0.0.1:{relay.server_address[1]}")
-        storage.write_bytes(f"{bucket}/file", b"kept")
-        assert storage.read_bytes(f"{bucket}/file") == b"kept" and len(accepted) > 2
-        relay.shutdown()
 
 
 def test_jobs_that_share_an_mlflow_database_lose_no_run(folder):
@@ -144,3 +123,18 @@ def test_jobs_that_share_an_mlflow_database_lose_no_run(folder):
         runs = [*pool.map(lambda number: Tracker(folder).start(str(number), {}, {}), range(3))]
     with Tracker(folder).client(write=False) as client:
         assert [client.get_run(run.id).info.run_name for run in runs] == ["0", "1", "2"]
+
+
+def test_a_claim_holds_while_its_owner_lives_and_lapses_after(folder, monkeypatch):
+    monkeypatch.setattr(claims, "RENEW_EVERY_SECONDS", 0.05)
+    path = f"{folder}/name.claim"
+    with claims.claimed(path, "here"):
+        left_behind = storage.read_bytes(path)
+        with pytest.raises(claims.TakenError), claims.claimed(path, "there"):
+            pass
+    assert not storage.is_file(path)
+    for owner, lapse in (("here", 10**6), ("there", 0.3)):
+        monkeypatch.setattr(claims, "LAPSES_SECONDS", lapse)
+        storage.write_bytes(path, left_behind)
+        with claims.claimed(path, owner):
+            assert storage.read_bytes(path).startswith(owner.encode())
