@@ -18,6 +18,7 @@ from vistaray.models.vistanet.config import PAPER, VistaNetConfig
 from vistaray.models.vistanet.data import Reviews, Shape
 from vistaray.models.vistanet.task import LabelledReviews, VistaNetTask
 from vistaray.pipelines.inputs.sentences import Sentences
+from vistaray.pipelines.process import SWITCHES, environment
 
 
 def _task(setting: Setting) -> VistaNetTask:
@@ -47,7 +48,7 @@ def _ours(setting: Setting) -> tuple[float, None]:
     learner = Learner(task := _task(setting))
     learner.step(task.batches(1)[0], 0, 100)
     return min(
-        timed(lambda: [learner.step(rows, 0, 100) for rows in task.batches(0)])[0] for _ in range(2)
+        timed(lambda: [learner.step(rows, 0, 100) for rows in task.batches(0)])[0] for _ in range(3)
     ), None
 
 
@@ -60,7 +61,7 @@ def _plain(setting: Setting, packed: bool) -> tuple[float, None]:
         plain.vistanet_step(network, optimizer, batch, torch.tensor(task.data.labels[rows]), packed)
 
     step(task.batches(1)[0])
-    return min(timed(lambda: [*map(step, task.batches(0))])[0] for _ in range(2)), None
+    return min(timed(lambda: [*map(step, task.batches(0))])[0] for _ in range(3)), None
 
 
 @torch.no_grad()
@@ -82,6 +83,7 @@ def _check(setting: Setting) -> None:
 
 def run(setting: Setting) -> None:
     side(_check, setting)
-    ours = side(_ours, setting)
+    with environment(SWITCHES):  # as in a training worker
+        ours = side(_ours, setting)
     ratio("VistaNet epoch, against padded torch", ours, side(_plain, setting, False), 7)
     ratio("VistaNet epoch, against packed nn.GRU", ours, side(_plain, setting, True), 3)

@@ -24,7 +24,9 @@ class Learner:
         self.optimizer = make_optimizer(self.network, task.config)
         self.parallel: nn.Module = self.network
         if task.ranks.size > 1 and task.iterates:
-            self.parallel = DistributedDataParallel(self.network, broadcast_buffers=False)
+            self.parallel = DistributedDataParallel(
+                self.network, forward_sync_buffers=False, gradient_as_bucket_view=True
+            )
 
     def step(self, batch: Any, number: int, total: int) -> Tensor:
         """Take step `number` of `total`. The loss stays on the device, so nothing waits for it."""

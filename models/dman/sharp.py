@@ -12,6 +12,8 @@ from vistaray.models.dman.embedders import Embedder, Seen, Shape
 from vistaray.models.kernels.linear import Linear, linear
 from vistaray.models.layers import Dropout
 
+SCORES_AT_ONCE = 1 << 20
+
 
 class TagVectors(nn.Module):
     """A vector for each tag: mostly a function of its meaning, so rare tags learn from their
@@ -53,18 +55,22 @@ class SharpEmbedder(Embedder):
         self.prior = torch.logit(rates)
         self.ridge = ridge_weights(summaries, (tags - rates) / rates.sqrt(), 1.0)
 
-    def _evidence(self, seen: Seen) -> tuple[Tensor, Tensor]:
+    def _regions(self, seen: Seen) -> Tensor:
         h = F.gelu(self.region(seen.regions))  # [B, D, H]
-        h = h * self.dropout(torch.ones_like(h[:, :1]))
-        looked_at = h if self.attention else h.mean(1, keepdim=True)
-        return h, linear(looked_at, self.local_tags(seen.meanings))  # [B, D, L]
+        return h * self.dropout(torch.ones_like(h[:, :1]))
+
+    def _evidence(self, h: Tensor, tags: Tensor) -> Tensor:
+        """[B, L]. A CPU takes a few photos at a time, so that [photos, D, L] stays in cache."""
+        h = h if self.attention else h.mean(1, keepdim=True)
+        photos = max(1, SCORES_AT_ONCE // (h.shape[1] * len(tags))) if h.is_cpu else len(h)
+        return torch.cat([log_mean_exp(linear(some, tags)) for some in h.split(photos)])
 
     def maps(self, seen: Seen, in_summary: Tensor | None = None) -> Tensor:
         """Each region's evidence in both views that count. It is blurred, because a transformer's
         patches just outside an object see that object too, and would often hold the peak."""
         if not self.attention:
             return super().maps(seen)
-        z = self._evidence(seen)[1]
+        z = linear(self._regions(seen), self.local_tags(seen.meanings))  # [B, D, L]
         if in_summary is not None:
             z = z + self.mix[2] * in_summary @ self.ridge[-in_summary.shape[2] :]
         z, side = (z - z.mean(1, keepdim=True)).mT, math.isqrt(z.shape[1])
@@ -75,10 +81,11 @@ class SharpEmbedder(Embedder):
         return torch.softmax(z, 2)
 
     def forward(self, seen: Seen) -> tuple[Tensor, Tensor]:
-        h, z = self._evidence(seen)
+        h = self._regions(seen)
+        local = self._evidence(h, self.local_tags(seen.meanings))
         trunk = self.dropout(torch.cat([seen.summary, h.amax(1)], 1))
         trunk = self.dropout(F.gelu(self.trunk(trunk)))
-        views = log_mean_exp(z), linear(trunk, self.whole_tags(seen.meanings))
+        views = local, linear(trunk, self.whole_tags(seen.meanings))
         logits = torch.stack(views, 1) + self.bias + self.prior
         logits = torch.cat([logits, (seen.summary @ self.ridge)[:, None]], 1)
         return F.normalize(self.embed(trunk)), logits
@@ -90,7 +97,7 @@ class _LogMeanExp(torch.autograd.Function):
     @staticmethod
     def forward(ctx: torch.autograd.function.FunctionCtx, z: Tensor) -> Tensor:
         top = z.amax(1, keepdim=True)
-        weights = (z - top).clamp_(min=-60).exp_()
+        weights = (z - top).clamp_(min=-60).mul_(math.log2(math.e)).exp2_()  # quicker than exp
         total = weights.sum(1, keepdim=True)
         ctx.save_for_backward(weights, total)
         return (top + (total / z.shape[1]).log()).squeeze(1)

@@ -39,52 +39,64 @@ class Packing:
 
 
 class _Scan(torch.autograd.Function):
-    """Tensors are [direction, item, ...] in time-major order. Gates are r, z, n, as in torch."""
+    """Tensors are [direction, item, ...] in time-major order. The state is g = (h + 1) / 2, since
+    tanh(x) = 2 sigmoid(2x) - 1 and torch's sigmoid is several times faster. `gates` holds all of
+    r, z and the recurrent term of n that does not depend on g, and `new` the input's share of n.
+    Both are overwritten."""
 
     @staticmethod
     def forward(
-        ctx: Any, gates: Tensor, weight: Tensor, bias: Tensor, first: Tensor, sizes: list[int]
+        ctx: Any, gates: Tensor, new: Tensor, weight: Tensor, first: Tensor, sizes: list[int]
     ) -> Tensor:
-        # `gates` arrives as the input's share of each gate and is overwritten by the gates.
-        gates, size = gates.detach(), first.shape[1]
-        hidden = torch.empty_like(gates[..., :size], memory_format=torch.contiguous_format)
-        states, recurrent, previous = hidden, [], []
-        h, transposed, shift = first[:, None].expand(-1, sizes[0], -1), weight.mT, bias[:, None]
-        for step, out in zip(gates.split(sizes, 1), states.split(sizes, 1), strict=True):
-            h = h[:, : step.shape[1]]
-            from_h = torch.baddbmm(shift, h, transposed)
-            rz = torch.add(step[..., : 2 * size], from_h[..., : 2 * size]).sigmoid_()
-            n = torch.addcmul(step[..., 2 * size :], rz[..., :size], from_h[..., 2 * size :])
-            # tanh(x) = 2 sigmoid(2x) - 1, and torch's sigmoid is several times faster.
-            n.add_(n).sigmoid_().mul_(2).sub_(1)
-            recurrent.append((rz, n, from_h[..., 2 * size :]))
-            previous.append(h)
-            h = torch.lerp(n, h, rz[..., size:], out=out)
-        ctx.saved = recurrent, previous, weight, sizes
+        gates, new, size = gates.detach(), new.detach(), first.shape[1]
+        states, transposed = torch.empty_like(new), weight.mT.contiguous()
+        g = first[:, None].repeat(1, sizes[0], 1)
+        parts = gates, gates[..., : 2 * size], *gates.split(size, 2), new, states
+        previous = []
+        for step, rz, r, z, from_g, n, out in zip(*(p.split(sizes, 1) for p in parts), strict=True):
+            previous.append(g := g[:, : out.shape[1]])
+            step.baddbmm_(g, transposed)
+            rz.sigmoid_()
+            g = torch.lerp(n.addcmul_(r, from_g).sigmoid_(), g, z, out=out)
+        ctx.saved = gates, new, previous, weight, sizes
         return states
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        recurrent, previous, weight, sizes = ctx.saved
+        gates, n, previous, weight, sizes = ctx.saved
         del ctx.saved
-        size = grad.shape[2]
-        d_gates = grad.new_empty(2, grad.shape[1], 3 * size)
-        d_weight, d_bias = torch.zeros_like(weight), grad.new_zeros(2, 3 * size)
-        carry = grad.new_zeros(2, sizes[0], size)
-        steps = zip(recurrent, previous, grad.split(sizes, 1), d_gates.split(sizes, 1), strict=True)
-        for (rz, n, from_h), h, d_out, d_step in reversed(list(steps)):
-            running = carry[:, : h.shape[1]]
-            d_h = d_out + running
-            kept = d_h * rz[..., size:]
-            d_n = torch.ops.aten.tanh_backward(d_h - kept, n)
-            d_rz = torch.cat([d_n * from_h, (h - n).mul_(d_h)], 2)
-            d_rz = torch.ops.aten.sigmoid_backward(d_rz, rz)
-            d_step[..., : 2 * size], d_step[..., 2 * size :] = d_rz, d_n
-            d_from_h = torch.cat([d_rz, d_n.mul_(rz[..., :size])], 2)
-            running.copy_(kept.baddbmm_(d_from_h, weight))
-            d_weight.baddbmm_(d_from_h.mT, h)
-            d_bias += d_from_h.sum(1)
-        return d_gates, d_weight, d_bias, carry.sum(1), None
+        previous, size = torch.cat(previous, 1), n.shape[2]
+        slope = torch.ops.aten.sigmoid_backward.grad_input
+        # Each gate's gradient is the state's times a factor, which replaces the gate beforehand.
+        r, z, from_g = gates.split(size, 2)
+        kept, change, d_new = z.contiguous(), previous - n, n
+        slope(1 - kept, n, grad_input=d_new)
+        slope(change, kept, grad_input=z)
+        torch.mul(d_new, from_g, out=change)
+        torch.mul(d_new, r, out=from_g)
+        slope(change, r, grad_input=r)
+        d_states, carry = grad, grad[:, :0]  # `_Unpack` made it, so it is ours to overwrite
+        parts = gates, gates.unflatten(2, (3, size)), kept, d_states, d_states[:, :, None]
+        for step, factors, keep, d_g, across in zip(
+            *(part.split(sizes, 1)[::-1] for part in parts), strict=True
+        ):
+            d_g[:, : carry.shape[1]].add_(carry)
+            factors.mul_(across)
+            carry = (keep * d_g).baddbmm_(step, weight)
+        return gates, d_new.mul_(d_states), gates.mT @ previous, carry.sum(1), None
+
+
+class _Unpack(torch.autograd.Function):
+    """h = 2g - 1 in another order, whose inverse spares the backward pass a scatter."""
+
+    @staticmethod
+    def forward(ctx: Any, states: Tensor, order: Tensor, inverse: Tensor) -> Tensor:
+        ctx.inverse = inverse
+        return states.index_select(0, order).mul_(2).sub_(1)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        return grad.index_select(0, ctx.inverse).mul_(2), None, None
 
 
 class BiGRU(nn.Module):
@@ -103,14 +115,28 @@ class BiGRU(nn.Module):
         sources = packing.item if rows is None else rows[packing.item]
         if not x.is_cpu:
             return self.library_pass(x[sources[0]], packing)
-        gates = linear(x, torch.cat(self._both("weight_ih")), torch.cat(self._both("bias_ih")))
+        items, size = sources.shape[1], self.first.shape[1]
+        w, b, u, c = (
+            torch.stack(self._both(name)).unflatten(1, (3, size))
+            for name in ("weight_ih", "bias_ih", "weight_hh", "bias_hh")
+        )
+        # Rewrite the weights for the scan: h = 2g - 1, and n's argument is doubled.
+        double = x.new_tensor([1, 1, 2])[:, None]
+        c = (c - u.sum(3)) * double
+        rz = linear(x, w[:, :2].flatten(0, 2), (b + c)[:, :2].ravel()).view(len(x), 2, -1)
+        gates = torch.cat([rz, c[:, 2].expand(len(x), -1, -1)], 2)
+        new = linear(x, 2 * w[:, 2].flatten(0, 1), 2 * b[:, 2].ravel())
         direction = torch.arange(2)[:, None]
-        gates = gates.view(2 * len(x), -1).index_select(0, (2 * sources + direction).ravel())
-        weight, bias = torch.stack(self._both("weight_hh")), torch.stack(self._both("bias_hh"))
-        items = sources.shape[1]
-        states = _Scan.apply(gates.view(2, items, -1), weight, bias, self.first, packing.sizes)
+        picked = (2 * sources + direction).ravel()
+        gates, new = (
+            part.view(2 * len(x), -1).index_select(0, picked).view(2, items, -1)
+            for part in (gates, new)
+        )
+        weight = (u * 2 * double[..., None]).flatten(1, 2)
+        states = _Scan.apply(gates, new, weight, (self.first + 1) / 2, packing.sizes)
         order = (packing.place + direction * items).T.ravel()
-        return states.flatten(0, 1).index_select(0, order).view(items, -1)
+        inverse = (2 * packing.item + direction).ravel()
+        return _Unpack.apply(states.flatten(0, 1), order, inverse).view(items, -1)
 
     def library_pass(self, packed: Tensor, packing: Packing) -> Tensor:
         """Torch's own GRU, which is cuDNN's on a GPU."""

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor, nn
 
-from vistaray.models.kernels.linear import Linear
+from vistaray.models.kernels.linear import Linear, linear
 from vistaray.models.layers import segment_softmax, segment_sum
 
 
@@ -15,7 +15,9 @@ class Score(nn.Module):
         self.project, self.context = Linear(width, size), nn.Linear(size, 1, bias=False)
 
     def forward(self, h: Tensor) -> Tensor:
-        return self.context(torch.tanh(self.project(h))).squeeze(-1)
+        # tanh(x) = 2 sigmoid(2x) - 1, and torch's sigmoid is several times faster on a CPU.
+        u, layer = self.context.weight[0], self.project
+        return linear(h, 2 * layer.weight, 2 * layer.bias).sigmoid_() @ (2 * u) - u.sum()
 
 
 class Pool(nn.Module):
