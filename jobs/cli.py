@@ -1,6 +1,7 @@
 """The command line. Options and help come from each job's signature and docstring."""
 
 import errno
+import gc
 import json
 import os
 import signal
@@ -97,4 +98,5 @@ def main() -> None:
     sys.stdout.reconfigure(errors="replace")  # type: ignore[union-attr]
     status = run(sys.argv[1:])
     sys.stdout.flush()
+    gc.freeze()  # spares the interpreter a last search of everything for garbage
     sys.exit(status)

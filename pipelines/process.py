@@ -1,5 +1,6 @@
 """Process-wide state: the switches that keep libraries local and quiet, and putting them back."""
 
+import gc
 import logging
 import os
 import signal
@@ -50,6 +51,12 @@ def environment(values: Mapping[str, str]) -> Iterator[None]:
         for name in os.environ.keys() - before.keys():
             del os.environ[name]
         os.environ.update({k: v for k, v in before.items() if os.environ.get(k) != v})
+
+
+def collect_seldom() -> None:
+    """Imports and tables make millions of lasting objects, and by default Python keeps searching
+    them all for garbage: a quarter of a short command's time."""
+    gc.set_threshold(100_000)
 
 
 def hush() -> None:
@@ -110,7 +117,9 @@ def _borrowed_process() -> Iterator[None]:
     generator = torch and torch.get_rng_state()  # building a network draws from it
     signals = {number: signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM)}
     unset = {name: value for name, value in SWITCHES.items() if name not in os.environ}
+    thresholds = gc.get_threshold()
     try:
+        collect_seldom()
         with environment(unset), warnings.catch_warnings(), redirect_stdout(sys.stderr):
             hush()
             yield
@@ -119,6 +128,7 @@ def _borrowed_process() -> Iterator[None]:
             log.handlers, log.propagate, log.disabled = rest  # type: ignore[assignment]
             if log.level != level:
                 log.setLevel(level)
+        gc.set_threshold(*thresholds)
         if torch:
             torch.set_rng_state(generator)
         for number, handler in signals.items():

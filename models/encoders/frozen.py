@@ -2,16 +2,29 @@
 
 import hashlib
 import json
+import warnings
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import torch
 from torch import nn
+from torch.overrides import TorchFunctionMode
 
-from vistaray.models.devices import CPU, half_type, keep_freed_memory, send
-from vistaray.models.kernels.linear import AVAILABLE, FrozenLinear
+from vistaray.models.devices import half_type, keep_freed_memory
+from vistaray.models.kernels.linear import AVAILABLE, FrozenDenseConv, FrozenLinear
 from vistaray.models.kernels.winograd import WinogradConv
+
+
+class WeightsUnset(TorchFunctionMode):
+    """Build a module without drawing the random weights that loading will replace."""
+
+    DRAWS = ("uniform_", "normal_", "kaiming_uniform_", "erfinv_")
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if getattr(func, "__name__", "") in self.DRAWS:
+            return args[0] if args else kwargs["tensor"]
+        return func(*args, **kwargs or {})
 
 
 @dataclass(frozen=True)
@@ -32,7 +45,9 @@ class Frozen:
         """Ready a module for inference, and return the precision that it should compute in:
         under autocast on a GPU, and with weights of that type on a CPU."""
         keep_freed_memory()
-        tensors = {name: send(array, CPU) for name, array in self.weights.items()}
+        # Nothing writes to these, so actors can share the read-only ones in Ray's object store.
+        with warnings.catch_warnings(action="ignore"):
+            tensors = {name: torch.from_numpy(array) for name, array in self.weights.items()}
         module.load_state_dict(tensors, assign=True)
         module.eval().requires_grad_(False).to(device)
         dtype = half_type(device) if device.type == "cuda" or self.spec["half"] else torch.float32
@@ -47,5 +62,7 @@ def _use_kernels(module: nn.Module) -> None:
             setattr(module, name, FrozenLinear(child))
         elif isinstance(child, nn.Conv2d) and WinogradConv.suits(child):
             setattr(module, name, WinogradConv(child))
+        elif isinstance(child, nn.Conv2d) and FrozenDenseConv.suits(child):
+            setattr(module, name, FrozenDenseConv(child))
         else:
             _use_kernels(child)

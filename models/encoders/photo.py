@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from contextlib import nullcontext
 from typing import Any
 
 import numpy as np
@@ -9,7 +10,7 @@ import torch
 from torch import Tensor
 
 from vistaray.models.devices import send
-from vistaray.models.encoders.frozen import Frozen
+from vistaray.models.encoders.frozen import Frozen, WeightsUnset
 from vistaray.models.errors import InputError, suggest
 
 WHOLE, REGIONS = "whole", "regions"
@@ -30,9 +31,8 @@ def _create(name: str, size: int | None, pretrained: bool) -> Any:
     return timm.create_model(name, pretrained=pretrained, num_classes=0)
 
 
-def _features(model: Any, pixels: Tensor, outputs: Sequence[str]) -> dict[str, Tensor]:
-    """One pass gives both. For VGG-16 they are fc7 and pool5."""
-    grid = model.forward_features(pixels)
+def _features(model: Any, grid: Tensor, outputs: Sequence[str]) -> dict[str, Tensor]:
+    """Both come from one `forward_features`. For VGG-16 they are fc7 and pool5."""
     found = {WHOLE: model.forward_head(grid, pre_logits=True)} if WHOLE in outputs else {}
     if grid.ndim == 3:
         found[REGIONS] = grid[:, getattr(model, "num_prefix_tokens", 0) :]
@@ -57,11 +57,13 @@ def download_backbone(
         )
     size = size or (DINOV2_SIZE if "dinov2" in name else None)
     try:
-        model = _create(name, size, pretrained).eval()
+        with WeightsUnset() if pretrained else nullcontext():
+            model = _create(name, size, pretrained).eval()
         settings = model.pretrained_cfg
         size = size or settings["input_size"][-1]
         with torch.inference_mode():
-            probe = _features(model, torch.zeros(1, 3, size, size), (WHOLE, REGIONS))
+            grid = model.forward_features(torch.zeros(1, 3, size, size))
+            probe = _features(model, grid, (WHOLE, REGIONS))
     except (OSError, RuntimeError, AssertionError, ValueError) as error:
         reason = str(error).splitlines()[0]
         raise InputError(f"backbone {name!r} cannot be loaded: {reason}") from None
@@ -85,7 +87,8 @@ class PhotoEncoder:
         if not spec["size"]:
             return
         self.batch = math.ceil(PIXELS_PER_BATCH[device.type] / spec["size"] ** 2)
-        self.model = _create(spec["architecture"], spec["size"], pretrained=False)
+        with WeightsUnset():
+            self.model = _create(spec["architecture"], spec["size"], pretrained=False)
         self.dtype = frozen.load_into(self.model, device)
         self.model.to(memory_format=torch.channels_last)
         mean, std = (
@@ -110,13 +113,13 @@ class PhotoEncoder:
 
     @torch.inference_mode()
     def _encode(self, pixels: Sequence[np.ndarray]) -> dict[str, np.ndarray]:
-        parts = []
-        for start in range(0, len(pixels), self.batch):
-            x = send(np.stack(pixels[start : start + self.batch]), self.device).permute(0, 3, 1, 2)
-            with torch.autocast(self.device.type, self.dtype, enabled=self.device.type == "cuda"):
-                found = _features(
-                    self.model, (x * self.scale + self.shift).to(self.dtype), self.outputs
-                )
+        grids = []
+        with torch.autocast(self.device.type, self.dtype, enabled=self.device.type == "cuda"):
             # Results stay on a GPU until the end, so the next batch is stacked while it works.
-            parts.append({name: value.half() for name, value in found.items()})
-        return {name: torch.cat([p[name] for p in parts]).cpu().numpy() for name in self.outputs}
+            for start in range(0, len(pixels), self.batch):
+                x = send(np.stack(pixels[start : start + self.batch]), self.device)
+                x = torch.addcmul(self.shift, x.permute(0, 3, 1, 2), self.scale)
+                grids.append(self.model.forward_features(x.to(self.dtype)))
+            # A head's time goes to reading its weights, so it takes all the batches at once.
+            found = _features(self.model, torch.cat(grids), self.outputs)
+        return {name: value.half().contiguous().cpu().numpy() for name, value in found.items()}

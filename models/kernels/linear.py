@@ -64,3 +64,23 @@ class FrozenLinear(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         return self.product(x)
+
+
+class FrozenDenseConv(nn.Module):
+    """A convolution that is really a dense layer, as VGG's fc6 and fc7 are in timm. Torch would lay
+    out its hundreds of megabytes again for every batch."""
+
+    def __init__(self, layer: nn.Conv2d) -> None:
+        super().__init__()
+        self.product = frozen_product(layer.weight.flatten(1), layer.bias)
+        self.height, self.width = layer.kernel_size
+
+    @staticmethod
+    def suits(layer: nn.Conv2d) -> bool:
+        plain = (layer.stride, layer.padding, layer.dilation) == ((1, 1), (0, 0), (1, 1))
+        large = layer.weight.numel() >= 1 << 24
+        return type(layer) is nn.Conv2d and plain and layer.groups == 1 and large
+
+    def forward(self, x: Tensor) -> Tensor:
+        windows = x.unfold(2, self.height, 1).unfold(3, self.width, 1).permute(0, 2, 3, 1, 4, 5)
+        return self.product(windows.flatten(3).contiguous()).permute(0, 3, 1, 2)

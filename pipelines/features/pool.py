@@ -9,7 +9,7 @@ import torch
 from vistaray.models.devices import best_device
 from vistaray.pipelines.capacity import Capacity
 from vistaray.pipelines.cluster import Cluster, unwrapped_errors
-from vistaray.pipelines.process import hush
+from vistaray.pipelines.process import collect_seldom, hush
 
 Step = Callable[[pa.Table], pa.Table]
 Factory = Callable[[torch.device], Step]
@@ -20,6 +20,7 @@ class _Actor:
     def __init__(self, boxed: list[Any]) -> None:
         import ray
 
+        collect_seldom()
         torch.set_num_threads(1)  # an actor a core beats one actor on all of them
         self.step = ray.get(boxed[0])(best_device())
 

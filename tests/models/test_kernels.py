@@ -1,3 +1,5 @@
+from unittest.mock import patch
+
 import numpy as np
 import pytest
 import torch
@@ -6,8 +8,9 @@ from hypothesis import strategies as st
 from torch import nn
 
 from vistaray.models.devices import CPU
+from vistaray.models.kernels import winograd
 from vistaray.models.kernels.gru import BiGRU, Packing
-from vistaray.models.kernels.linear import FrozenLinear, linear
+from vistaray.models.kernels.linear import FrozenDenseConv, FrozenLinear, linear
 from vistaray.models.kernels.winograd import WinogradConv
 from vistaray.models.layers import Dropout
 from vistaray.models.ragged import Ragged
@@ -54,7 +57,16 @@ def test_winograd_matches_torchs_convolution(count, height, width, bias):
     assert WinogradConv.suits(layer) and not WinogradConv.suits(
         nn.Conv2d(128, 24, 3, stride=2, padding=1)
     )
-    torch.testing.assert_close(WinogradConv(layer)(x), layer(x), atol=1e-4, rtol=1e-4)
+    with patch.object(winograd, "NUMBERS_AT_ONCE", 600):  # bands that end inside a photo
+        torch.testing.assert_close(WinogradConv(layer)(x), layer(x), atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize("side", [3, 5])
+@torch.no_grad()
+def test_a_dense_convolution_matches_torchs(side):
+    torch.manual_seed(0)
+    layer, x = nn.Conv2d(8, 6, 3), torch.randn(2, 8, side, side)
+    torch.testing.assert_close(FrozenDenseConv(layer)(x), layer(x))
 
 
 def test_dropout_drops_its_share_and_keeps_the_mean():
