@@ -1,6 +1,7 @@
 """Which vistaray this is."""
 
 import subprocess
+from functools import cache
 from pathlib import Path
 
 from vistaray.pipelines.storage import digest
@@ -9,6 +10,7 @@ VERSION = "0.1.0"
 PACKAGE = Path(__file__).parent.parent
 
 
+@cache
 def code_version() -> str:
     """The release, a digest of the source that ran and, in a checkout, the commit."""
     parts = ("jobs", "pipelines", "models")

@@ -59,8 +59,10 @@ def mvsa(source: Source) -> Iterator[dict[str, Any]]:
     """The usual rule: a majority of annotators for the text and for the photo; positive against
     negative is dropped, and either wins over neutral."""
     path, dropped = source.require("labelResultAll.txt"), 0
-    for number, line in enumerate(lines(path)[1:], 2):
-        name, *votes = line.lower().replace(",", " ").split()
+    for number, line in enumerate(lines(path), 1):
+        name, *votes = line.lower().replace(",", " ").split() or [""]
+        if name == "id":  # the header
+            continue
         if not votes or len(votes) % 2 or not set(votes) <= set(SENTIMENTS):
             raise InputError(f"{path}, line {number} is not an id followed by text,image labels.")
         verdicts = {_agreed(votes[0::2]), _agreed(votes[1::2])}

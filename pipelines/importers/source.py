@@ -55,5 +55,7 @@ class Source:
 
 def lines(path: str) -> list[str]:
     """The lines that are not blank. Users' tags in these sets hold a few broken characters."""
-    text = storage.read_bytes(path).decode("utf-8-sig", "replace")
-    return [line.strip() for line in text.split("\n") if line.strip()]
+    if b"\0" in (data := storage.read_bytes(path))[:4]:
+        raise InputError(f"{path} is not UTF-8 text. Use the file as its authors ship it.")
+    found = (line.decode("utf-8-sig", "replace").strip() for line in data.splitlines())
+    return [line for line in found if line]

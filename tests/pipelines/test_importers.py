@@ -72,6 +72,11 @@ def test_mvsa_applies_the_usual_rule_and_reads_both_encodings(imported):
         ("3", "negative"),
     ]
     assert {row["text"] for row in rows} == {"so good… 好"}
+    labels = files["labelResultAll.txt"]
+    for saved in (labels.partition("\n")[2], labels.replace("\n", "")):  # no header; CR alone
+        assert imported("mvsa", files | {"labelResultAll.txt": saved}) == rows
+    with pytest.raises(vistaray.InputError, match="not UTF-8"):
+        imported("mvsa", files | {"labelResultAll.txt": labels.encode("utf-16")})
 
 
 def test_nus_wide_keeps_rows_whose_flickr_id_repeats(imported):
