@@ -10,13 +10,14 @@ import torch
 from vistaray.pipelines.bundle import Bundle
 from vistaray.pipelines.cluster import Cluster
 from vistaray.pipelines.features.pool import Step, run_on_ray
-from vistaray.pipelines.inference.predictor import Answers, Predictor, predictor_for
+from vistaray.pipelines.inference.predictor import Answers, Loaded, Loader, Predictor, predictor_for
 from vistaray.pipelines.inference.stream import batched
 from vistaray.pipelines.inputs.tables import Row
 from vistaray.pipelines.process import as_guest
 
 # Ray Data is given this much of the table at a time, which bounds memory however long it is.
 WINDOW_ROWS = 100_000
+BLOCK_ROWS = 256  # Ray Data spends some milliseconds on each block
 
 
 def _boxed(value: object) -> pa.Table:
@@ -28,18 +29,28 @@ def _opened(table: pa.Table) -> list:
     return [pickle.loads(box) for box in table["box"].to_pylist()]
 
 
+def _feed(loader: Loader, table: pa.Table) -> pa.Table:
+    return pa.concat_tables(_boxed((rows, loader(loader.sources(rows)))) for rows in _opened(table))
+
+
 def _step(bundle: Bundle, allow_private: bool, device: torch.device) -> Step:
     predictor = predictor_for(bundle, device, allow_private)
-    return lambda table: pa.concat_tables(_boxed(predictor.answer(rows)) for rows in _opened(table))
+
+    def answer(rows: list[Row], loaded: Loaded) -> Answers:
+        parts = [predictor.answer(some, loaded) for some in batched(rows, predictor.chunk)]
+        return Answers.joined(parts)
+
+    return lambda table: pa.concat_tables(_boxed(answer(*block)) for block in _opened(table))
 
 
 def answers_on_ray(
-    predictor: Predictor, chunks: Iterable[list[Row]], photo: str
+    predictor: Predictor, rows: Iterable[Row], photo: str
 ) -> Generator[Answers, None, None]:
     """`photo` is any one of the table's, or empty."""
     factory = partial(_step, predictor.bundle, predictor.allow_private)
+    feed, blocks = partial(_feed, predictor.loader), map(_boxed, batched(rows, BLOCK_ROWS))
     with as_guest(), Cluster() as cluster:
         cluster.require_visible(photo, f"The photo {photo}")
-        for window in batched(map(_boxed, chunks), WINDOW_ROWS // predictor.chunk):
-            for done in run_on_ray(cluster, window, factory, ordered=True):
+        for window in batched(blocks, WINDOW_ROWS // BLOCK_ROWS):
+            for done in run_on_ray(cluster, window, factory, feed, ordered=True):
                 yield from _opened(done)

@@ -20,7 +20,28 @@ from vistaray.pipelines.inputs import photos
 from vistaray.pipelines.inputs.photos import Decoder, UnreadableError
 from vistaray.pipelines.inputs.tables import Row
 
-PHOTOS_AT_ONCE = 64
+PHOTOS_AT_ONCE = 256
+# For each photo, the key of its content and the encoder's input, or why there are none.
+Loaded = dict[Any, tuple[str, np.ndarray] | UnreadableError]
+
+
+@dataclass(frozen=True)
+class Loader:
+    """The part of predicting that needs no model, and so can run on other nodes."""
+
+    decode: Decoder
+    most: int  # of a row's photos that the model looks at
+    allow_private: bool
+
+    def sources(self, rows: Sequence[Row]) -> list[Any]:
+        return list(dict.fromkeys(photo for row in rows for photo in row.photos[: self.most]))
+
+    def __call__(self, sources: Sequence[Any]) -> Loaded:
+        def load(source: str | bytes) -> tuple[str, np.ndarray]:
+            data = photos.fetch(source, self.allow_private)
+            return storage.digest(data), self.decode(data)
+
+        return dict(zip(sources, photos.each(load, sources, torch.get_num_threads()), strict=True))
 
 
 @dataclass
@@ -69,6 +90,7 @@ class Predictor(ABC):
     ) -> None:
         self.bundle, self.device, self.allow_private = bundle, device, allow_private
         self.config, self.shape, self.outputs = bundle.config, bundle.shape, outputs
+        self.most_photos = getattr(self.config, "max_photos", 1) if bundle.backbone else 0
 
     # Encoders and networks are built on first use: a driver that hands the work to Ray needs none.
     @cached_property
@@ -87,33 +109,30 @@ class Predictor(ABC):
         network.load_state_dict(weights, assign=True)
         return network.eval().requires_grad_(False).to(self.device)
 
+    @property
+    def loader(self) -> Loader:
+        if not self.bundle.backbone:
+            return Loader(Decoder(0, None), 0, False)
+        decode = Decoder.of(self.bundle.backbone.spec, self.outputs)
+        return Loader(decode, self.most_photos, self.allow_private)
+
     def photos_of(self, row: Row) -> tuple[Any, ...]:
         """Those of a row's photos that the model looks at."""
-        return row.photos[: getattr(self.config, "max_photos", 1)] if self.bundle.backbone else ()
+        return row.photos[: self.most_photos]
 
-    def _encode(self, rows: Sequence[Row]) -> Photos:
+    def _encode(self, rows: Sequence[Row], loaded: Loaded | None = None) -> Photos:
         """Features exactly as the store would hold them, float16 included."""
-        found = Photos({}, {}, {}, {})
-        sources = list(dict.fromkeys(photo for row in rows for photo in self.photos_of(row)))
-        if not (sources and self.bundle.backbone):
-            return found
-        decode = Decoder.of(self.bundle.backbone.spec, self.outputs)
-
-        def load(source: str | bytes) -> tuple[str, np.ndarray]:
-            data = photos.fetch(source, self.allow_private)
-            return storage.digest(data), decode(data)
-
-        parts = []
+        found, loader, parts = Photos({}, {}, {}, {}), self.loader, []
+        sources = loader.sources(rows)
         for start in range(0, len(sources), PHOTOS_AT_ONCE):
             some, inputs = sources[start : start + PHOTOS_AT_ONCE], []
-            for source, loaded in zip(
-                some, photos.each(load, some, torch.get_num_threads()), strict=True
-            ):
-                if isinstance(loaded, UnreadableError):
-                    found.problems[source] = str(loaded)
+            ready = loaded or loader(some)
+            for source in some:
+                if isinstance(photo := ready[source], UnreadableError):
+                    found.problems[source] = str(photo)
                 else:
-                    found.places[source], found.keys[source] = len(found.places), loaded[0]
-                    inputs.append(loaded[1])
+                    found.places[source], found.keys[source] = len(found.places), photo[0]
+                    inputs.append(photo[1])
             if inputs:
                 parts.append(self.photo_encoder(inputs))
         if parts:
@@ -123,7 +142,7 @@ class Predictor(ABC):
         return found
 
     @abstractmethod
-    def answer(self, rows: Sequence[Row]) -> Answers:
+    def answer(self, rows: Sequence[Row], loaded: Loaded | None = None) -> Answers:
         """Besides the model's outputs, `arrays` holds each row's "identity"."""
 
     @abstractmethod

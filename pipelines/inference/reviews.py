@@ -17,7 +17,7 @@ from vistaray.models.vistanet.data import Batch, Batcher, Reviews
 from vistaray.models.vistanet.network import VistaNet
 from vistaray.models.vistanet.task import review_scores
 from vistaray.pipelines.bundle import Bundle
-from vistaray.pipelines.inference.predictor import Answers, Photos, Predictor
+from vistaray.pipelines.inference.predictor import Answers, Loaded, Photos, Predictor
 from vistaray.pipelines.inputs import splits, targets
 from vistaray.pipelines.inputs.sentences import Sentences
 from vistaray.pipelines.inputs.tables import Row
@@ -57,11 +57,11 @@ class ReviewPredictor(Predictor):
         frozen = self.bundle.text_encoders if self.config.reader == "frozen" else []
         return [TextEncoder(encoder, self.device) for encoder in frozen]
 
-    def _batch(self, rows: Sequence[Row]) -> tuple[Batch, Sentences, Photos]:
-        photos, sentences = (
-            self._encode(rows),
-            Sentences.of([row.text for row in rows], self.config),
-        )
+    def _batch(
+        self, rows: Sequence[Row], loaded: Loaded | None = None
+    ) -> tuple[Batch, Sentences, Photos]:
+        photos = self._encode(rows, loaded)
+        sentences = Sentences.of([row.text for row in rows], self.config)
         features = {
             f"text{n}": encode(sentences.distinct) for n, encode in enumerate(self.text_encoders)
         }
@@ -82,8 +82,8 @@ class ReviewPredictor(Predictor):
         )
 
     @torch.no_grad()
-    def answer(self, rows: Sequence[Row]) -> Answers:
-        batch, _, photos = self._batch(rows)
+    def answer(self, rows: Sequence[Row], loaded: Loaded | None = None) -> Answers:
+        batch, _, photos = self._batch(rows, loaded)
         return self._answers(rows, self.network(batch), photos)
 
     @torch.no_grad()

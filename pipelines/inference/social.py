@@ -15,7 +15,7 @@ from vistaray.models.encoders.photo import REGIONS, WHOLE
 from vistaray.models.errors import InputError
 from vistaray.models.metrics import Scores
 from vistaray.pipelines.bundle import Bundle
-from vistaray.pipelines.inference.predictor import Answers, Predictor
+from vistaray.pipelines.inference.predictor import Answers, Loaded, Predictor
 from vistaray.pipelines.inputs import splits, targets
 from vistaray.pipelines.inputs.tables import Row
 
@@ -23,21 +23,22 @@ TOP_TAGS = 10
 
 
 class PhotoPredictor(Predictor):
-    chunk = 32
-
     def __init__(self, bundle: Bundle, device: torch.device, allow_private: bool) -> None:
         super().__init__(
             bundle, device, allow_private, [REGIONS, WHOLE][: 1 + bool(bundle.shape.whole_width)]
         )
+        self.chunk = 256 if device.type == "cuda" else 32
 
     @cached_property
     def network(self) -> Dman:
         return self._ready(Dman(self.config, self.shape))
 
     @torch.no_grad()
-    def answer(self, rows: Sequence[Row], maps: bool = False) -> Answers:
+    def answer(
+        self, rows: Sequence[Row], loaded: Loaded | None = None, maps: bool = False
+    ) -> Answers:
         """A row with no readable photo has "seen" false, and zeros. `maps` adds [L, D] for each."""
-        photos, network, shape = self._encode(rows), self.network, self.shape
+        photos, network, shape = self._encode(rows, loaded), self.network, self.shape
         places = np.array(
             [photos.places.get(row.photos[0], -1) if row.photos else -1 for row in rows]
         )

@@ -1,5 +1,4 @@
-"""A model's answers for a whole table, in order: here if it is small, on Ray Data if it is
-large."""
+"""A model's answers for a whole table, in order: here, or on Ray Data if it is large."""
 
 from collections.abc import Callable, Generator, Iterable, Iterator
 from itertools import islice
@@ -28,13 +27,12 @@ def answers_for(
         count, photos = count + 1, photos + len(predictor.photos_of(row))
         example = example or next(iter(predictor.photos_of(row)), "")
     failures = Failures(photos, reading.max_unreadable, store)
-    chunks = batched(rows(), predictor.chunk)
     if count > RAY_ABOVE_ROWS:
         from vistaray.pipelines.inference.distributed import answers_on_ray
 
-        parts: Generator[Answers, None, None] = answers_on_ray(predictor, chunks, example)
+        parts: Generator[Answers, None, None] = answers_on_ray(predictor, rows(), example)
     else:
-        parts = (predictor.answer(chunk) for chunk in chunks)
+        parts = (predictor.answer(chunk) for chunk in batched(rows(), predictor.chunk))
     try:
         with Bar("Predicting", count, "rows", quiet_up_to=predictor.chunk) as bar:
             for answers in parts:

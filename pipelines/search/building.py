@@ -115,7 +115,7 @@ def add_photos(
     encoded, waiting = 0, []
     for answers in answers_for(predictor, lambda: todo, reading, folder):
         waiting.append(answers)
-        if len(waiting) * predictor.chunk >= SEGMENT_ROWS:
+        if sum(len(part.rows) for part in waiting) >= SEGMENT_ROWS:
             encoded += flush(waiting)
     encoded += flush(waiting) if waiting else 0
     if not len(index):
