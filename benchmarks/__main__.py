@@ -7,8 +7,8 @@ from pathlib import Path
 from benchmarks.harness import Setting
 
 NAMES = (
-    *("extraction", "vistanet_epoch", "dman_epoch", "sweep", "prediction", "latency", "search"),
-    *("scale", "accuracy", "explanations"),
+    *("extraction", "vistanet_epoch", "dman_epoch", "sweep", "prediction", "fast", "latency"),
+    *("search", "scale", "accuracy", "explanations"),
 )
 
 if __name__ == "__main__":

@@ -19,7 +19,7 @@ from benchmarks.harness import VISTARAY, Setting, median_ms, side, timed
 from vistaray.pipelines.registry.models import model_folder
 
 
-def _in_python(setting: Setting, name: str, preset: str) -> tuple[float, float]:
+def in_python(setting: Setting, name: str, preset: str) -> tuple[float, float]:
     model, rows = (
         vistaray.load(setting.model(name, preset), storage=setting.store),
         setting.rows(name),
@@ -144,7 +144,7 @@ def run(setting: Setting) -> None:
     print(f"A second train on mvsa: first step after {_first_step(setting):.1f} s (target 20)")
     for name, preset in (("mvsa", "default"), ("mvsa", "fast"), ("mirflickr", "default")):
         setting.model(name, preset)
-        one, rate = side(_in_python, setting, name, preset).value
+        one, rate = side(in_python, setting, name, preset).value
         print(
             f"Python, {name}, {preset}: one row in {one:.1f} ms, {rate:.0f} rows a second",
             flush=True,
