@@ -3,14 +3,15 @@
     python -m benchmarks.gpu
 
 It needs torch, torchvision, timm and transformers, and no Ray, data or download: weights and inputs
-are random. With no GPU it runs small on the CPU, which only shows that the script itself works.
+are random. It tries JPEG decoding too if torchcodec is there. With no GPU it runs small on the CPU,
+which only shows that the script itself works.
 """
 
 import io
 import sys
-import time
 import types
 from collections.abc import Callable
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -22,15 +23,15 @@ import numpy as np
 import timm
 import torch
 from PIL import Image
-from torchvision.io import decode_jpeg
 
 from benchmarks import plain
 from vistaray.models.config import DINOV2_SMALL, VGG16
-from vistaray.models.devices import CPU, best_device, training_precision
+from vistaray.models.devices import CPU, best_device, seconds, training_precision
 from vistaray.models.dman import config as dman_config
 from vistaray.models.dman import embedders
 from vistaray.models.dman.links import Links
 from vistaray.models.dman.task import DmanTask, SocialPhotos
+from vistaray.models.encoders.jpeg import decode_jpegs
 from vistaray.models.encoders.photo import REGIONS, PhotoEncoder, download_backbone
 from vistaray.models.encoders.text import mean_states
 from vistaray.models.learner import Learner
@@ -43,17 +44,6 @@ from vistaray.models.vistanet.task import LabelledReviews, VistaNetTask
 DEVICE = best_device()
 ON_GPU = DEVICE.type == "cuda"
 rng = np.random.default_rng(0)
-
-
-def seconds(work: Callable[[], Any]) -> float:
-    times = []
-    for _ in range(6 if ON_GPU else 1):
-        started = time.perf_counter()
-        work()
-        if ON_GPU:
-            torch.cuda.synchronize()
-        times.append(time.perf_counter() - started)
-    return min(times)
 
 
 def compare(title: str, ours: Callable[[], Any], eager: Callable[[], Any]) -> None:
@@ -97,9 +87,10 @@ def photo_encoding(name: str) -> None:
             model.forward_features(batch.to(DEVICE)).half().cpu()
 
     compare(f"{name}, {len(pixels)} photos", lambda: encoder([*pixels]), eager)
-    if ON_GPU:  # a candidate, to be adopted if it pays
-        encoder.model.forward_features = torch.compile(encoder.model.forward_features)
-        compare(f"{name}, with torch.compile", lambda: encoder([*pixels]), eager)
+    if ON_GPU:
+        encoder.trunk.after = 0
+        compare(f"{name}, once a long job has tried compiling", lambda: encoder([*pixels]), eager)
+        print(f"Compiling paid: {encoder.trunk.chosen is not encoder.trunk.eager}")
 
 
 @torch.inference_mode()
@@ -114,21 +105,19 @@ def text_encoding() -> None:
 
 
 def jpeg_decoding() -> None:
-    """Another candidate. The product decodes on CPU nodes, at reduced size."""
-    Image.fromarray(rng.integers(256, size=(60, 80, 3), dtype=np.uint8)).resize((640, 480)).save(
-        file := io.BytesIO(), "jpeg"
-    )
-    batch = [torch.frombuffer(bytearray(file.getvalue()), dtype=torch.uint8)] * 64
+    picture = Image.fromarray(rng.integers(256, size=(60, 80, 3), dtype=np.uint8))
+    picture.resize((640, 480)).save(file := io.BytesIO(), "jpeg")
+    files = [file.getvalue()] * 64
 
-    def pillow() -> None:
-        for _ in batch:
-            (image := Image.open(io.BytesIO(file.getvalue()))).draft(None, (168, 168))
-            image.load()
+    def pillow(data: bytes) -> np.ndarray:
+        (image := Image.open(io.BytesIO(data))).draft(None, (168, 168))
+        return np.array(image.resize((168, 168)))
 
+    check("JPEG pixels", decode_jpegs(files, 168, DEVICE)[0], pillow(files[0]), 0.999)
     compare(
         "Batched JPEG decoding against one CPU core",
-        lambda: decode_jpeg(batch, device=DEVICE),
-        pillow,
+        lambda: decode_jpegs(files, 168, DEVICE),
+        lambda: [*map(pillow, files)],
     )
 
 
@@ -236,7 +225,8 @@ if __name__ == "__main__":
     for backbone in (DINOV2_SMALL, VGG16):
         photo_encoding(backbone)
     text_encoding()
-    jpeg_decoding()
+    if find_spec("torchcodec"):
+        jpeg_decoding()
     for name in ("paper", "default"):
         vistanet_step(name)
         dman_step(name)

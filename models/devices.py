@@ -2,7 +2,10 @@
 
 import ctypes
 import platform
+import time
+from collections.abc import Callable
 from contextlib import AbstractContextManager
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -30,10 +33,36 @@ def training_precision(device: torch.device) -> AbstractContextManager[Any]:
     return torch.autocast(device.type, torch.bfloat16, enabled=enabled)
 
 
+@cache
+def _copier(device: torch.device) -> torch.cuda.Stream:
+    return torch.cuda.Stream(device)
+
+
 def send(array: np.ndarray, device: torch.device) -> torch.Tensor:
-    """Copy to a GPU through pinned memory, so that the host does not wait for the card."""
+    """Copy to a GPU through pinned memory, so that the host does not wait for the card. A large
+    array goes on a stream of its own, while the card is still at work on the previous batch."""
     tensor = torch.from_numpy(array if array.flags.writeable else array.copy())
-    return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor
+    if device.type != "cuda":
+        return tensor
+    if array.nbytes < 1 << 20:
+        return tensor.pin_memory().to(device, non_blocking=True)
+    with torch.cuda.stream(_copier(device)):
+        tensor = tensor.pin_memory().to(device, non_blocking=True)
+    (working := torch.cuda.current_stream(device)).wait_stream(_copier(device))
+    tensor.record_stream(working)
+    return tensor
+
+
+def seconds(work: Callable[[], Any]) -> float:
+    """The least of three times, each until the card is done too."""
+    times = []
+    for _ in range(3):
+        started = time.perf_counter()
+        work()
+        if torch.cuda.is_initialized():
+            torch.cuda.synchronize()
+        times.append(time.perf_counter() - started)
+    return min(times)
 
 
 class Features:

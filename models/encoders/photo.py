@@ -10,13 +10,14 @@ import torch
 from torch import Tensor
 
 from vistaray.models.devices import send
+from vistaray.models.encoders.compiling import CompiledIfItPays
 from vistaray.models.encoders.frozen import Frozen, WeightsUnset
 from vistaray.models.errors import InputError, suggest
 
 WHOLE, REGIONS = "whole", "regions"
 # DINOv2 ships at 518 pixels, which costs thirteen times as much.
 DINOV2_SIZE = 168
-PIXELS_PER_BATCH = {"cpu": 8 * 168**2, "cuda": 256 * 224**2}
+PIXELS_PER_BATCH = {"cpu": 8 * 168**2, "cuda": 256 * 168**2}
 
 
 def _create(name: str, size: int | None, pretrained: bool) -> Any:
@@ -86,11 +87,16 @@ class PhotoEncoder:
         self.outputs, self.device = outputs, device
         if not spec["size"]:
             return
-        self.batch = math.ceil(PIXELS_PER_BATCH[device.type] / spec["size"] ** 2)
+        # A power of two, so that it divides a chunk of photos.
+        fitting = PIXELS_PER_BATCH[device.type] / spec["size"] ** 2
+        self.batch = 2 ** round(math.log2(min(max(fitting, 1), 256)))
         with WeightsUnset():
             self.model = _create(spec["architecture"], spec["size"], pretrained=False)
         self.dtype = frozen.load_into(self.model, device)
         self.model.to(memory_format=torch.channels_last)
+        self.trunk = self.model.forward_features
+        if device.type == "cuda":
+            self.trunk = CompiledIfItPays(self.trunk, self.batch)
         mean, std = (
             torch.tensor(spec[key], device=device).view(3, 1, 1) for key in ("mean", "std")
         )
@@ -119,7 +125,7 @@ class PhotoEncoder:
             for start in range(0, len(pixels), self.batch):
                 x = send(np.stack(pixels[start : start + self.batch]), self.device)
                 x = torch.addcmul(self.shift, x.permute(0, 3, 1, 2), self.scale)
-                grids.append(self.model.forward_features(x.to(self.dtype)))
+                grids.append(self.trunk(x.to(self.dtype)))
             # A head's time goes to reading its weights, so it takes all the batches at once.
             found = _features(self.model, torch.cat(grids), self.outputs)
         return {name: value.half().contiguous().cpu().numpy() for name, value in found.items()}

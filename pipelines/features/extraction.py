@@ -15,6 +15,7 @@ from vistaray.models.encoders.text import TextEncoder
 from vistaray.pipelines import storage
 from vistaray.pipelines.cluster import Cluster
 from vistaray.pipelines.console import Bar
+from vistaray.pipelines.features import gpu_decoding
 from vistaray.pipelines.features.manifest import remember, remembered_keys, survey
 from vistaray.pipelines.features.pool import Step, run_here, run_on_ray
 from vistaray.pipelines.features.staging import Selection
@@ -35,25 +36,25 @@ class Encoded:
     counts: dict[str, int]
 
 
-def _read(decode: Decoder, held: np.ndarray, allow_private: bool, chunk: pa.Table) -> pa.Table:
-    """Adds each photo's key, and its decoded input unless the store holds that content already."""
+def _read(
+    decode: Decoder, held: np.ndarray, allow_private: bool, leave_jpegs: bool, chunk: pa.Table
+) -> pa.Table:
+    """Adds each photo's key, and its input unless the store holds that content already."""
 
     def load(address: str) -> dict[str, Any]:
         data = photos.fetch(address, allow_private)
         key = storage.digest(data)
         if find(held, as_keys([key]))[0][0]:
             return {"key": key}
+        if leave_jpegs and gpu_decoding.is_plain_jpeg(data):
+            return {"key": key, "jpeg": data}
         array = decode(data)
         return {"key": key, "pixels" if array.dtype == np.uint8 else "feature": array.tobytes()}
 
     loaded = photos.each(load, chunk["address"].to_pylist(), torch.get_num_threads())
     rows = [{"error": str(row)} if isinstance(row, UnreadableError) else row for row in loaded]
-    for name, kind in (
-        ("key", "string"),
-        ("error", "string"),
-        ("pixels", "binary"),
-        ("feature", "binary"),
-    ):
+    for name in ("key", "error", "pixels", "feature", "jpeg"):
+        kind = "string" if name in ("key", "error") else "binary"
         chunk = chunk.append_column(name, pa.array([row.get(name) for row in rows], kind))
     return chunk
 
@@ -68,11 +69,19 @@ def _photo_step(backbone: Frozen, outputs: Sequence[str], store: str, device: to
 
     def step(chunk: pa.Table) -> pa.Table:
         rows = chunk.to_pylist()
-        if new := {row["key"]: as_input(row) for row in rows if row["pixels"] or row["feature"]}:
+        new = {row["key"]: as_input(row) for row in rows if row["pixels"] or row["feature"]}
+        if left := [row for row in rows if row["jpeg"]]:
+            decoded = gpu_decoding.decode_on(device, [row["jpeg"] for row in left], decoder)
+            for row, pixels in zip(left, decoded, strict=True):
+                if isinstance(pixels, UnreadableError):
+                    row |= {"key": None, "error": str(pixels)}
+                else:
+                    new[row["key"]] = pixels
+        if new:
             for output, values in encoder(list(new.values())).items():
                 Column.of(store, backbone.spec, output).add(as_keys(new), values)
         remember(store, {row["stamp"]: row["key"] for row in rows if row["stamp"] and row["key"]})
-        return chunk.select(["address", "key", "error"])
+        return pa.Table.from_pylist(rows, chunk.select(["address", "key", "error"]).schema)
 
     return step
 
@@ -111,7 +120,9 @@ def encode_photos(
             cluster.require_visible(todo[0], f"The photo {todo[0]}")
             size = GPU_PHOTO_CHUNK if cluster.start().gpus else size
         run = run_here if few else partial(run_on_ray, cluster)
-        feed = partial(_read, Decoder.of(backbone.spec, outputs), held, reading.allow_private_urls)
+        private = reading.allow_private_urls
+        leave_jpegs = gpu_decoding.gpus_win(cluster, todo, backbone, private)
+        feed = partial(_read, Decoder.of(backbone.spec, outputs), held, private, leave_jpegs)
         chunks = _chunks(size, address=todo, stamp=[stamps[address] for address in todo])
         with Bar("Encoding photos", len(todo), "photos") as bar:
             for done in run(chunks, partial(_photo_step, backbone, outputs, store), feed):

@@ -6,6 +6,7 @@ from transformers import AutoModel, AutoTokenizer
 
 from vistaray.models.config import MINILM
 from vistaray.models.devices import CPU
+from vistaray.models.encoders import compiling
 from vistaray.models.encoders.photo import REGIONS, WHOLE, PhotoEncoder, download_backbone
 from vistaray.models.encoders.text import TextEncoder, download_text_encoder
 
@@ -57,3 +58,23 @@ def test_sentence_features_match_transformers_one_sentence_at_a_time():
                 **tokenizer(sentence, return_tensors="pt"), output_hidden_states=True
             ).hidden_states
         np.testing.assert_allclose(ours, torch.cat([layers[6], layers[4]], 2)[0].mean(0), atol=5e-3)
+
+
+@pytest.mark.parametrize(
+    ("compiled", "kept"),
+    [("quicker", True), ("slower", False), ("wrong", False), ("failing", False)],
+)
+def test_a_compiled_backbone_is_kept_only_if_it_is_right_and_quicker(compiled, kept, monkeypatch):
+    def eager(x):
+        return x + 1
+
+    def candidate(x):
+        assert compiled != "failing"
+        return x + (2 if compiled == "wrong" else 1)
+
+    times = iter([2, 3 if compiled == "slower" else 1])
+    monkeypatch.setattr(torch, "compile", lambda *_, **__: candidate)
+    monkeypatch.setattr(compiling, "seconds", lambda _: next(times))
+    forward = compiling.CompiledIfItPays(eager, full=4, after=0)
+    assert forward(torch.ones(3)).sum() == 6 and forward.chosen is None
+    assert forward(torch.ones(4)).sum() == 8 and (forward.chosen is candidate) == kept

@@ -1,0 +1,76 @@
+"""Leaving JPEGs for the GPUs to decode, where a trial shows that the CPUs would starve them."""
+
+import io
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from PIL import ExifTags, Image
+
+from vistaray.models.devices import best_device, seconds
+from vistaray.models.encoders.frozen import Frozen
+from vistaray.models.encoders.jpeg import decode_jpegs
+from vistaray.models.encoders.photo import WHOLE, PhotoEncoder
+from vistaray.pipelines.cluster import Cluster
+from vistaray.pipelines.console import note
+from vistaray.pipelines.inputs import photos
+from vistaray.pipelines.inputs.photos import Decoder, UnreadableError
+
+FEWEST_PHOTOS = 50_000  # for a trial to be worth its seconds
+TRIAL_PHOTOS = 128
+MOST_PIXELS = 2_000_000  # Pillow skips most of a larger photo, and a GPU decodes it all
+
+
+def is_plain_jpeg(data: bytes) -> bool:
+    """Whole, upright and in ordinary colours, judging by its first and last bytes."""
+    try:
+        image = Image.open(io.BytesIO(data), formats=["JPEG"])
+        upright = image.getexif().get(ExifTags.Base.Orientation, 1) == 1
+    except Exception:  # decoding it on the CPU will name the fault
+        return False
+    ordinary = image.mode == "RGB" and not image.info.keys() & {"icc_profile", "progressive"}
+    small = image.width * image.height <= MOST_PIXELS
+    return upright and ordinary and small and data.endswith(b"\xff\xd9")
+
+
+def decode_on(
+    device: torch.device, files: Sequence[bytes], decoder: Decoder
+) -> list[np.ndarray | UnreadableError]:
+    try:
+        return [*decode_jpegs(files, decoder.size, device)]
+    except RuntimeError:
+        return photos.each(decoder, files)
+
+
+def trial(addresses: Sequence[str], backbone: Frozen, cores: float, allow_private: bool) -> bool:
+    """Whether this device decodes and encodes these photos sooner than `cores` CPUs decode them,
+    and gets the same pixels."""
+    fetched = photos.each(lambda address: photos.fetch(address, allow_private), addresses)
+    files = [data for data in fetched if isinstance(data, bytes) and is_plain_jpeg(data)]
+    if 2 * len(files) <= len(addresses):
+        return False
+    device, decoder = best_device(), Decoder(backbone.spec["size"], None)
+    try:
+        pixels, expected = decode_jpegs(files, decoder.size, device), [*map(decoder, files)]
+    except (RuntimeError, OSError, UnreadableError):  # a damaged file, or no nvJPEG for this card
+        return False
+    if np.abs(pixels - np.stack(expected).astype(int)).mean() > 2:
+        return False
+    encoder = PhotoEncoder(backbone, [WHOLE], device)
+    here = seconds(lambda: encoder([*decode_jpegs(files, decoder.size, device)]))
+    return here < seconds(lambda: [*map(decoder, files)]) / cores
+
+
+def gpus_win(
+    cluster: Cluster, addresses: Sequence[str], backbone: Frozen, allow_private: bool
+) -> bool:
+    if len(addresses) < FEWEST_PHOTOS or not backbone.spec["size"]:
+        return False
+    if not (capacity := cluster.start()).gpus:
+        return False
+    import ray
+
+    note("Waiting for a GPU, to try whether it decodes these photos sooner than the CPUs.")
+    sample = addresses[:: -(-len(addresses) // TRIAL_PHOTOS)]
+    task = ray.remote(num_gpus=1, num_cpus=0)(trial)
+    return ray.get(task.remote(sample, backbone, capacity.cpus / capacity.gpus, allow_private))
