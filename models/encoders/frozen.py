@@ -13,6 +13,7 @@ from torch.overrides import TorchFunctionMode
 
 from vistaray.models.devices import half_type, keep_freed_memory
 from vistaray.models.kernels.linear import AVAILABLE, FrozenDenseConv, FrozenLinear
+from vistaray.models.kernels.transformer import fuse_layers
 from vistaray.models.kernels.winograd import WinogradConv
 
 
@@ -52,6 +53,7 @@ class Frozen:
         module.eval().requires_grad_(False).to(device)
         dtype = half_type(device) if device.type == "cuda" or self.spec["half"] else torch.float32
         if device.type == "cpu" and AVAILABLE:
+            fuse_layers(module, dtype)
             _use_kernels(module.to(dtype))
         return dtype
 

@@ -13,7 +13,7 @@ AVAILABLE = torch.backends.mkldnn.is_available() and torch.backends.mkl.is_avail
 
 
 def _product(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
+    return torch.ops.mkldnn._linear_pointwise.default(x, weight, bias, "none", [], "")
 
 
 class _Linear(torch.autograd.Function):
@@ -50,10 +50,15 @@ class Linear(nn.Linear):
         return linear(input, self.weight, self.bias)
 
 
+def packed(weight: Tensor) -> Tensor:
+    """Laid out for the kernel once, not on every call."""
+    return torch.ops.mkldnn._reorder_linear_weight(weight.detach(), 1024)
+
+
 def frozen_product(weight: Tensor, bias: Tensor | None) -> Callable[[Tensor], Tensor]:
-    """`F.linear` for inference, with the weight laid out for the kernel once, not on every call."""
-    packed = torch.ops.mkldnn._reorder_linear_weight(weight.detach(), 1024)
-    return lambda x: _product(x, packed, bias)
+    """`F.linear` for inference."""
+    weight = packed(weight)
+    return lambda x: _product(x, weight, bias)
 
 
 class FrozenLinear(nn.Module):

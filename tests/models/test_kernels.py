@@ -5,12 +5,15 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from timm.models.vision_transformer import Block
 from torch import nn
+from transformers import BertConfig, BertModel
 
 from vistaray.models.devices import CPU
 from vistaray.models.kernels import winograd
 from vistaray.models.kernels.gru import BiGRU, Packing
 from vistaray.models.kernels.linear import FrozenDenseConv, FrozenLinear, linear
+from vistaray.models.kernels.transformer import FrozenLayer, fuse_layers
 from vistaray.models.kernels.winograd import WinogradConv
 from vistaray.models.layers import Dropout
 from vistaray.models.ragged import Ragged
@@ -67,6 +70,36 @@ def test_a_dense_convolution_matches_torchs(side):
     torch.manual_seed(0)
     layer, x = nn.Conv2d(8, 6, 3), torch.randn(2, 8, side, side)
     torch.testing.assert_close(FrozenDenseConv(layer)(x), layer(x))
+
+
+@pytest.mark.parametrize(
+    ("options", "fused"), [({}, True), ({"init_values": 0.5}, True), ({"qk_norm": True}, False)]
+)
+@torch.no_grad()
+def test_a_fused_layer_matches_timms_block_or_leaves_it(options, fused):
+    torch.manual_seed(0)
+    block, x = Block(32, 4, qkv_bias=True, **options).eval(), torch.randn(3, 7, 32)
+    for weight in block.parameters():
+        weight.add_(0.1 * torch.randn_like(weight))
+    expected = block(x)
+    fuse_layers(block, torch.float32)
+    assert isinstance(block.forward, FrozenLayer) == fused
+    torch.testing.assert_close(block(x), expected, atol=1e-5, rtol=1e-4)
+
+
+@torch.no_grad()
+def test_fused_layers_match_berts_with_padding():
+    torch.manual_seed(0)
+    sizes = {"hidden_size": 32, "num_attention_heads": 4, "intermediate_size": 48}
+    bert = BertModel(BertConfig(num_hidden_layers=2, **sizes)).eval()
+    for weight in bert.parameters():
+        weight.add_(0.1 * torch.randn_like(weight))
+    given = torch.randint(100, (3, 7)), torch.arange(7) < torch.tensor([[7], [4], [1]])
+    expected = bert(*given, output_hidden_states=True).hidden_states
+    fuse_layers(bert, torch.float32)
+    assert all(isinstance(layer.forward, FrozenLayer) for layer in bert.encoder.layer)
+    found = bert(*given, output_hidden_states=True).hidden_states
+    torch.testing.assert_close(found, expected, atol=1e-5, rtol=1e-4)
 
 
 def test_dropout_drops_its_share_and_keeps_the_mean():
