@@ -20,7 +20,8 @@ from vistaray.pipelines.inputs import links, targets
 from vistaray.pipelines.inputs.tables import Reading, columns_for, label_names, read_rows
 from vistaray.pipelines.process import environment
 
-PAPER_STEPS, DDP_STEPS = 8, 50  # of the 105 in an epoch, which all cost the same
+PAPER_STEPS = 8  # of the 105 in an epoch, which all cost the same
+WARM_UP_STEPS = 15  # until the heap has grown to its working size
 
 
 def _task(setting: Setting, config: DmanConfig) -> DmanTask:
@@ -69,11 +70,14 @@ def _rank(rank: int, workers: int, setting: Setting, folder: str) -> None:
     torch.set_num_threads(1)
     dist.init_process_group("gloo", f"file://{folder}/meet", world_size=workers, rank=rank)
     task = _task(setting, DmanConfig(batch_size=128, dropout=0))
-    learner = Learner(task)
-    loss = float(learner.step(task.batches(0)[0], 0, 100))
-    task.config = DmanConfig(batch_size=64 * workers, dropout=0)
-    batches = task.batches(0)[: DDP_STEPS // workers]
-    seconds, _ = timed(lambda: [learner.step(batch, 1, 100) for batch in batches])
+    loss = float(Learner(task).step(task.batches(0)[0], 0, 100))
+    learner = Learner(task := _task(setting, DmanConfig(batch_size=64 * workers)))
+    for batch in task.batches(1)[:WARM_UP_STEPS]:
+        learner.step(batch, 1, 100)
+    seconds = min(
+        timed(lambda: [learner.step(batch, 1, 100) for batch in task.batches(0)])[0]
+        for _ in range(3)
+    )
     if rank == 0:
         np.save(f"{folder}/result.npy", [seconds, loss])
     dist.destroy_process_group()
@@ -91,4 +95,4 @@ def run(setting: Setting) -> None:
     ratio(f"DMAN paper, {PAPER_STEPS} steps, against five passes", ours, theirs, 3)
     two, one = side(_ddp, setting, 2), side(_ddp, setting, 1)
     agree(np.isclose(two.value[1], one.value[1], rtol=1e-5), "the loss with two workers")
-    ratio(f"DMAN default, {64 * DDP_STEPS:,} photos, two workers against one", two, one, 1.7)
+    ratio("DMAN default, an epoch, two workers against one", two, one, 1.7)

@@ -80,7 +80,7 @@ def side(work: Callable[..., Any], *args: Any) -> Side:
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
         future = pool.submit(_quietly, work, *args)
         while not future.done():
-            wait([future], timeout=2)
+            wait([future], timeout=4)  # a sample takes CPU time from a side that uses every core
             total = 0
             for child in psutil.Process().children(recursive=True):
                 with suppress(psutil.Error):

@@ -14,7 +14,7 @@ from vistaray.models.dman.classifier import EmbeddingClassifier
 from vistaray.models.dman.config import DmanConfig
 from vistaray.models.dman.embedders import Shape
 from vistaray.models.dman.links import Links, Triplets
-from vistaray.models.dman.network import Dman, calibrated
+from vistaray.models.dman.network import Dman, Outcome, calibrated
 from vistaray.models.dman.scores import photo_scores
 from vistaray.models.dman.sharp import SharpEmbedder
 from vistaray.models.metrics import Scores, auc
@@ -130,33 +130,39 @@ class DmanTask(Task):
         np.add.at(own, (borrowers, lenders.values), self.config.neighbour_tags / (2 * NEIGHBOURS))
         return np.minimum(own, 1)
 
+    def _own_losses(self, found: Outcome, rows: np.ndarray, targets: np.ndarray) -> Tensor:
+        """[rows]: each photo's loss on its tags and labels."""
+        tags, labels = found.tags[:, : self.network.embedder.trained_views], found.labels
+        errors = F.binary_cross_entropy_with_logits(
+            tags,
+            send(targets, self.device)[:, None].expand_as(tags),
+            pos_weight=tags.new_full((1,), self.config.positive_weight),
+            reduction="none",
+        )
+        losses = self.config.tag_weight * errors.sum(2).mean(1)
+        if not labels.shape[2]:
+            return losses
+        truth = send(self._labels(rows), self.device)[:, None].expand_as(labels)
+        labelled = truth.amax(2, keepdim=True)
+        errors = F.binary_cross_entropy_with_logits(labels, truth, labelled, reduction="none")
+        return losses + errors.mean((1, 2))
+
     def loss(self, network: Any, batch: Step) -> Tensor:
         config, rng, count = self.config, np.random.default_rng(batch.seed), len(batch.anchors)
         partners = batch.partners if config.link_weight else np.full(count, -1)
         triplets = Triplets.draw(batch.anchors, partners, self.data.links, config.negatives, rng)
-        packed = self.ranks.forward(lambda rows: self._run(network, rows), triplets.photos)
-        embedding, tags, labels = self.network.parts(packed)
-        tags = tags[:, : self.network.embedder.trained_views]
+        targets = self._targets(batch.anchors, rng)
 
-        loss = config.link_weight * link_loss(
-            embedding, send(triplets.rows, self.device), config.margin
-        )
-        targets = send(self._targets(batch.anchors, rng), self.device)[:, None].expand_as(
-            tags[:count]
-        )
-        positives = tags.new_full((1,), config.positive_weight)
-        errors = F.binary_cross_entropy_with_logits(
-            tags[:count], targets, pos_weight=positives, reduction="none"
-        )
-        loss = loss + config.tag_weight * errors.sum(2).mean()
-        if labels.shape[2]:
-            truth = send(self._labels(batch.anchors), self.device)[:, None].expand_as(
-                labels[:count]
-            )
-            loss = loss + F.binary_cross_entropy_with_logits(
-                labels[:count], truth, truth.amax(2, keepdim=True)
-            )
-        return loss
+        def run(places: np.ndarray) -> Tensor:
+            """Ranks exchange only embeddings and losses. Those past the anchors are not counted."""
+            rows = triplets.photos[places]
+            found = self.network.parts(self._run(network, rows))
+            losses = self._own_losses(found, rows, targets[places % count])
+            return torch.cat([found.embedding, losses[:, None]], 1)
+
+        shared = self.ranks.forward(run, np.arange(len(triplets.photos)))
+        links = link_loss(shared[:, :-1], send(triplets.rows, self.device), config.margin)
+        return config.link_weight * links + shared[:count, -1].mean()
 
     def _scores(self, network: Dman, split: str, final: bool) -> tuple[Scores, Outputs]:
         rows = self.splits[split]
