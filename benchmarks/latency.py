@@ -2,20 +2,15 @@
 
 import base64
 import json
-import os
-import signal
-import socket
 import subprocess
-import sys
 import tempfile
 import time
 from pathlib import Path
 from typing import Any
 
-import urllib3
-
 import vistaray
 from benchmarks.harness import VISTARAY, Setting, median_ms, side, timed
+from benchmarks.server import served
 from vistaray.pipelines.registry.models import model_folder
 
 
@@ -43,8 +38,6 @@ def _served(setting: Setting, name: str) -> tuple[float, float]:
     from vistaray.pipelines.inputs.tables import Row
 
     rows = setting.rows(name)[:60]
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
     with model_folder(setting.model(name), str(setting.store)) as folder:
         predictor = vistaray.load(folder)._predictor
         bare = [
@@ -58,43 +51,8 @@ def _served(setting: Setting, name: str) -> tuple[float, float]:
             for row in rows
         ]
         own = median_ms(lambda row: predictor.answer([row]), bare)
-        serve = [
-            "mlflow",
-            "models",
-            "serve",
-            "-m",
-            folder,
-            "--env-manager",
-            "local",
-            "-p",
-            str(port),
-        ]
-        env = os.environ | {"PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"}
-        server = subprocess.Popen(
-            serve,
-            env=env,
-            start_new_session=True,
-            stdout=subprocess.DEVNULL,
-            stderr=subprocess.DEVNULL,
-        )
-        try:
-            urllib3.request(
-                "GET",
-                f"http://127.0.0.1:{port}/ping",
-                retries=urllib3.Retry(100, backoff_factor=1, backoff_max=1),
-            )
-
-            def post(record: dict[str, Any]) -> None:
-                response = urllib3.request(
-                    "POST",
-                    f"http://127.0.0.1:{port}/invocations",
-                    json={"dataframe_records": [record]},
-                )
-                assert response.status == 200, response.data
-
-            return median_ms(post, [*map(_request, rows)]), own
-        finally:
-            os.killpg(server.pid, signal.SIGTERM)
+        with served(folder) as post:
+            return median_ms(post, [[_request(row)] for row in rows]), own
 
 
 def _first_step(setting: Setting) -> float:

@@ -1,5 +1,5 @@
 """DMAN on 30,000 and 300,000 synthetic rows with ready-made features and up to 10 million links,
-from a cold store; then the other commands on 100,000 of those rows."""
+from a cold store."""
 
 import io
 import tempfile
@@ -11,14 +11,14 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 import vistaray
-from benchmarks.harness import Setting, side, timed
+from benchmarks.harness import Setting, side
 
 REGIONS, WIDTH = 16, 256  # 8 kB a photo, 2.5 GB in all
 SETTINGS = {"epochs": 1, "batch_size": 256, "max_tags": 100, "hidden_size": 32, "tag_encoder": None}
 
 
-def _make(folder: Path) -> None:
-    rng, count = np.random.default_rng(0), 300_000
+def make(folder: Path, sizes: tuple[int, ...]) -> None:
+    rng, count = np.random.default_rng(0), max(sizes)
     kinds, templates = rng.integers(100, size=count), []
     for _ in range(100):
         np.save(file := io.BytesIO(), rng.normal(size=(REGIONS, WIDTH)).astype(np.float16))
@@ -33,7 +33,7 @@ def _make(folder: Path) -> None:
         "labels": kinds % 10,
         "album": ids // 100_000,
     }
-    for size in (30_000, 100_000, 300_000):
+    for size in sizes:
         pq.write_table(pa.table(columns)[:size], folder / f"{size}.parquet")
         source, target = rng.integers(size, size=(2, size * 100 // 3))
         pq.write_table(
@@ -53,29 +53,11 @@ def _train(folder: Path, size: int) -> Any:
     ).seconds
 
 
-def _command(folder: Path, name: str) -> float:
-    model, table, store = "models:/scale/1", folder / "100000.parquet", folder / "store-30000"
-    calls = {
-        "train --dry-run --link-by, one group": lambda: vistaray.train(
-            "dman", table, link_by="album", dry_run=True, storage=store
-        ),
-        "predict": lambda: vistaray.predict(
-            model, table, output=folder / "out.parquet", storage=store
-        ),
-        "evaluate": lambda: vistaray.evaluate(model, table, storage=store),
-        "explain": lambda: vistaray.explain(
-            model, table, output=folder / "out.html", storage=store
-        ),
-        "index": lambda: vistaray.index(model, table, output=folder / "index", storage=store),
-    }
-    return timed(calls[name])[0]
-
-
 def run(setting: Setting) -> None:
     with tempfile.TemporaryDirectory() as scratch:
         folder, totals = Path(scratch), []
-        side(_make, folder)
-        for size in (30_000, 300_000):
+        side(make, folder, sizes := (30_000, 300_000))
+        for size in sizes:
             trained = side(_train, folder, size)
             totals.append(trained.value["total"])
             features = size * REGIONS * WIDTH * 2 / 1e9
@@ -88,16 +70,3 @@ def run(setting: Setting) -> None:
             f"Ten times the rows and links took {totals[1] / totals[0]:.1f} times as long "
             "(target 12)"
         )
-        for name in (
-            "train --dry-run --link-by, one group",
-            "predict",
-            "evaluate",
-            "explain",
-            "index",
-        ):
-            done = side(_command, folder, name)
-            print(
-                f"{name}, 100,000 rows: {done.value:.0f} s, largest private memory "
-                f"{done.private_gb:.2f} GB",
-                flush=True,
-            )

@@ -58,4 +58,5 @@ def claimed(path: str, owner: str = "") -> Iterator[None]:
     finally:
         released.set()
         thread.join()
-        storage.remove(path)
+        with suppress(OSError):  # it will lapse
+            storage.remove(path)

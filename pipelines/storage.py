@@ -196,8 +196,13 @@ def create(path: str, data: bytes) -> None:
             client.put_object(Bucket=bucket, Key=key, Body=data, IfNoneMatch="*")
     else:
         os.makedirs(os.path.dirname(path), exist_ok=True)
-        with open(path, "xb") as file:
-            file.write(data)
+        with open(path, "xb", buffering=0) as file:
+            try:
+                file.write(data)
+            except OSError as error:
+                error.filename = path
+                os.unlink(path)
+                raise
 
 
 def write_json(path: str, value: Any) -> None:

@@ -28,6 +28,8 @@ from vistaray.pipelines.inputs.tables import Reading
 FEW_PHOTOS, FEW_SENTENCES = 200, 2000
 # A chunk becomes a shard, and is the most that an interrupted actor loses.
 PHOTO_CHUNK, GPU_PHOTO_CHUNK, SENTENCE_CHUNK = 64, 256, 512
+# Each costs Ray Data and the store some milliseconds, so a large job takes larger ones.
+LARGEST_PHOTO_CHUNK, ENOUGH_CHUNKS = 512, 200
 
 
 @dataclass
@@ -119,6 +121,8 @@ def encode_photos(
         if not few:
             cluster.require_visible(todo[0], f"The photo {todo[0]}")
             size = GPU_PHOTO_CHUNK if cluster.start().gpus else size
+        while size < LARGEST_PHOTO_CHUNK and len(todo) > 2 * size * ENOUGH_CHUNKS:
+            size *= 2
         run = run_here if few else partial(run_on_ray, cluster)
         private = reading.allow_private_urls
         leave_jpegs = gpu_decoding.gpus_win(cluster, todo, backbone, private)
