@@ -16,7 +16,7 @@ import ray
 import vistaray
 from tests.support import client_for, command, folder_of, numbers, read_rows
 from vistaray import InputError
-from vistaray.pipelines.inference import stream
+from vistaray.pipelines.inference import distributed, stream
 
 
 @pytest.mark.parametrize(
@@ -106,7 +106,7 @@ def test_the_command_python_and_ray_data_give_the_same_rows(
         pd.concat(model.predict([row]) for row in rows),
     ]
     monkeypatch.setattr(stream, "RAY_ABOVE_ROWS", 10)
-    monkeypatch.setattr(type(model._predictor), "chunk", 3)
+    monkeypatch.setattr(distributed, "BLOCK_ROWS", 3)
     vistaray.predict(
         vistanet.model_uri, table(rows), output=tmp_path / "out.parquet", storage=store
     )
