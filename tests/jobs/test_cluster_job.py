@@ -63,7 +63,7 @@ def test_jobs_on_a_two_node_cluster(bucket, checkout, tmp_path):
         "MLFLOW_TRACKING_URI": mlflow,
     }
 
-    def submission(*words):
+    def submission(*words, program=("-m", "vistaray")):
         submit = [
             Path(sys.executable).with_name("ray"),
             "job",
@@ -74,7 +74,7 @@ def test_jobs_on_a_two_node_cluster(bucket, checkout, tmp_path):
             ".",
         ]
         return running(
-            [*submit, "--", sys.executable, "-m", "vistaray", *words, "--json"],
+            [*submit, "--", sys.executable, *program, *words, "--json"],
             cwd=checkout,
             env=env,
         )
@@ -119,6 +119,12 @@ def test_jobs_on_a_two_node_cluster(bucket, checkout, tmp_path):
             "pipelines",
             "models",
         }
+
+        jpegs = tmp_path / "data/photos"
+        with submission(jpegs, program=[Path(__file__).with_name("cluster_probe.py")]) as job:
+            probed = result_of(job)
+        assert "other nodes cannot see it" in probed["refusal"]
+        assert (probed["few_cpus"], probed["many_cpus"]) == (True, False)  # whether GPUs decode
 
         backbone = "--backbone", LIGHT["backbone"], "--image-size", LIGHT["image_size"]
         assert submit("extract", table, *backbone, "--storage", store)["photos"]["encoded"] == 250
