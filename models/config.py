@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from typing import Any, ClassVar, Literal
 
 DINOV2_SMALL = "vit_small_patch14_dinov2.lvd142m"
+MOBILENET = "mobilenetv3_small_100.lamb_in1k"
 VGG16 = "vgg16.tv_in1k"
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 NO_BACKBONE = "none"

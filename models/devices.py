@@ -27,6 +27,12 @@ def half_type(device: torch.device) -> torch.dtype:
     return torch.bfloat16 if torch.cpu._is_avx512_bf16_supported() else torch.float32
 
 
+def gpu_precision(device: torch.device, dtype: torch.dtype) -> AbstractContextManager[Any]:
+    """Autocast, if that is a GPU and a half type."""
+    enabled = device.type == "cuda" and dtype != torch.float32
+    return torch.autocast(device.type, dtype, enabled=enabled)
+
+
 def training_precision(device: torch.device) -> AbstractContextManager[Any]:
     """Autocast to bfloat16 on GPUs that have it. Unlike float16 it needs no loss scaling."""
     enabled = device.type == "cuda" and half_type(device) == torch.bfloat16

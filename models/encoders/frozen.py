@@ -12,9 +12,16 @@ from torch import nn
 from torch.overrides import TorchFunctionMode
 
 from vistaray.models.devices import half_type, keep_freed_memory
+from vistaray.models.kernels.batch_norm import fold_norms
 from vistaray.models.kernels.linear import AVAILABLE, FrozenDenseConv, FrozenLinear
 from vistaray.models.kernels.transformer import fuse_layers
 from vistaray.models.kernels.winograd import WinogradConv
+
+
+def is_light(module: nn.Module) -> bool:
+    """A network such as MobileNet, whose time goes to calls more than to products. Half precision
+    would save it little, and bfloat16 turns its features to a cosine of 0.99."""
+    return sum(weight.numel() for weight in module.parameters()) < 10**7
 
 
 class WeightsUnset(TorchFunctionMode):
@@ -51,7 +58,9 @@ class Frozen:
             tensors = {name: torch.from_numpy(array) for name, array in self.weights.items()}
         module.load_state_dict(tensors, assign=True)
         module.eval().requires_grad_(False).to(device)
-        dtype = half_type(device) if device.type == "cuda" or self.spec["half"] else torch.float32
+        half = (device.type == "cuda" or self.spec["half"]) and not is_light(module)
+        dtype = half_type(device) if half else torch.float32
+        fold_norms(module)
         if device.type == "cpu" and AVAILABLE:
             fuse_layers(module, dtype)
             _use_kernels(module.to(dtype))

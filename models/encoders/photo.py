@@ -9,9 +9,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from vistaray.models.devices import send
+from vistaray.models.devices import gpu_precision, send
 from vistaray.models.encoders.compiling import CompiledIfItPays
-from vistaray.models.encoders.frozen import Frozen, WeightsUnset
+from vistaray.models.encoders.frozen import Frozen, WeightsUnset, is_light
 from vistaray.models.errors import InputError, suggest
 
 WHOLE, REGIONS = "whole", "regions"
@@ -70,9 +70,8 @@ def download_backbone(
         raise InputError(f"backbone {name!r} cannot be loaded: {reason}") from None
     shapes = {output: list(value.shape[1:]) for output, value in probe.items()}
     identity = {key: settings[key] for key in ("architecture", "mean", "std")}
-    return Frozen.of(
-        model, {"name": name, "shapes": shapes}, identity | {"size": size, "half": half}
-    )
+    identity |= {"size": size, "half": half and not is_light(model)}
+    return Frozen.of(model, {"name": name, "shapes": shapes}, identity)
 
 
 def no_backbone(output: str, shape: Sequence[int]) -> Frozen:
@@ -87,11 +86,11 @@ class PhotoEncoder:
         self.outputs, self.device = outputs, device
         if not spec["size"]:
             return
-        # A power of two, so that it divides a chunk of photos.
-        fitting = PIXELS_PER_BATCH[device.type] / spec["size"] ** 2
-        self.batch = 2 ** round(math.log2(min(max(fitting, 1), 256)))
         with WeightsUnset():
             self.model = _create(spec["architecture"], spec["size"], pretrained=False)
+        # A power of two, so that it divides a chunk of photos.
+        pixels = PIXELS_PER_BATCH[device.type] * (4 if is_light(self.model) else 1)
+        self.batch = 2 ** round(math.log2(min(max(pixels / spec["size"] ** 2, 1), 256)))
         self.dtype = frozen.load_into(self.model, device)
         self.model.to(memory_format=torch.channels_last)
         self.trunk = self.model.forward_features
@@ -120,7 +119,7 @@ class PhotoEncoder:
     @torch.inference_mode()
     def _encode(self, pixels: Sequence[np.ndarray]) -> dict[str, np.ndarray]:
         grids = []
-        with torch.autocast(self.device.type, self.dtype, enabled=self.device.type == "cuda"):
+        with gpu_precision(self.device, self.dtype):
             # Results stay on a GPU until the end, so the next batch is stacked while it works.
             for start in range(0, len(pixels), self.batch):
                 x = send(np.stack(pixels[start : start + self.batch]), self.device)

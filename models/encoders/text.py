@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from vistaray.models.devices import send
+from vistaray.models.devices import gpu_precision, send
 from vistaray.models.encoders.frozen import Frozen
 from vistaray.models.errors import InputError
 from vistaray.models.ragged import Ragged
@@ -109,6 +109,6 @@ class TextEncoder:
 
     @torch.inference_mode()
     def __call__(self, sentences: Sequence[str]) -> np.ndarray:
-        with torch.autocast(self.device.type, self.dtype, enabled=self.device.type == "cuda"):
+        with gpu_precision(self.device, self.dtype):
             states = mean_states(self.transformer, self.tokens(sentences), self.device)
         return states.half().cpu().numpy()

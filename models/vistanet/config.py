@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any, ClassVar, Literal
 
-from vistaray.models.config import VGG16, Config, within
+from vistaray.models.config import MOBILENET, VGG16, Config, within
 
 E5_SMALL = "intfloat/e5-small-v2"
 
@@ -39,7 +39,7 @@ class VistaNetConfig(Config):
     presets: ClassVar = {
         "default": {},
         "paper": PAPER,
-        "fast": {"image_size": 112, "half_precision": True, "heads": 2},
+        "fast": {"backbone": MOBILENET, "half_precision": True, "heads": 2},
         "large": {
             "reader": "tuned",
             "text_encoders": ("intfloat/e5-base-v2",),

@@ -1,10 +1,12 @@
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import timm
 import torch
 from transformers import AutoModel, AutoTokenizer
 
-from vistaray.models.config import MINILM
+from vistaray.models.config import MINILM, MOBILENET
 from vistaray.models.devices import CPU
 from vistaray.models.encoders import compiling
 from vistaray.models.encoders.photo import REGIONS, WHOLE, PhotoEncoder, download_backbone
@@ -17,6 +19,7 @@ from vistaray.models.encoders.text import TextEncoder, download_text_encoder
         ("vgg16", 224, 4096, (49, 512)),
         ("vit_tiny_patch16_224", 64, 384, (16, 192)),
         ("resnet18", 64, 512, (4, 512)),
+        ("mobilenetv3_small_100", 64, 1024, (4, 576)),
     ],
 )
 def test_photo_features_match_the_plain_timm_model(name, size, whole, regions):
@@ -43,6 +46,14 @@ def test_the_key_follows_the_weights_and_the_preprocessing():
         return download_backbone("test_resnet", size, pretrained=False).spec["key"]
 
     assert key(0, 64) == key(0, 64) and len({key(0, 64), key(1, 64), key(0, 96)}) == 3
+
+
+def test_half_precision_leaves_a_light_backbone_and_its_stored_features_alone(monkeypatch):
+    monkeypatch.setattr("vistaray.models.encoders.frozen.half_type", lambda _: torch.bfloat16)
+    full, half = (download_backbone(MOBILENET, 64, half) for half in (False, True))
+    assert half.spec["key"] == full.spec["key"]
+    asked = replace(half, spec=half.spec | {"half": True})  # as a GPU always asks
+    assert PhotoEncoder(asked, [WHOLE], CPU).dtype == torch.float32
 
 
 def test_sentence_features_match_transformers_one_sentence_at_a_time():

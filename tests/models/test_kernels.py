@@ -2,6 +2,7 @@ from unittest.mock import patch
 
 import numpy as np
 import pytest
+import timm
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
@@ -11,6 +12,7 @@ from transformers import BertConfig, BertModel
 
 from vistaray.models.devices import CPU
 from vistaray.models.kernels import winograd
+from vistaray.models.kernels.batch_norm import fold_norms
 from vistaray.models.kernels.gru import BiGRU, Packing
 from vistaray.models.kernels.linear import FrozenDenseConv, FrozenLinear, linear
 from vistaray.models.kernels.transformer import FrozenLayer, fuse_layers
@@ -100,6 +102,24 @@ def test_fused_layers_match_berts_with_padding():
     assert all(isinstance(layer.forward, FrozenLayer) for layer in bert.encoder.layer)
     found = bert(*given, output_hidden_states=True).hidden_states
     torch.testing.assert_close(found, expected, atol=1e-5, rtol=1e-4)
+
+
+@torch.no_grad()
+@pytest.mark.parametrize("name", ["mobilenetv3_small_100", "tf_efficientnetv2_b0", "mixnet_s"])
+def test_folded_norms_match_timms_blocks(name):
+    def norms():
+        return [part for part in model.modules() if isinstance(part, nn.BatchNorm2d)]
+
+    torch.manual_seed(0)
+    model, x = timm.create_model(name).double(), torch.randn(4, 3, 64, 64).double()
+    for norm in (before := norms()):
+        norm.momentum = 1
+        norm.weight.uniform_(0.5, 1.5), norm.bias.normal_(0, 0.3)
+    model(x)  # sets the running statistics
+    expected = model.eval()(x)
+    fold_norms(model)
+    assert len(norms()) < len(before)
+    torch.testing.assert_close(model(x), expected)
 
 
 def test_dropout_drops_its_share_and_keeps_the_mean():
