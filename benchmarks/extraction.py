@@ -18,7 +18,7 @@ from benchmarks.harness import Setting, agree, median_ms, ratio, side, timed
 from vistaray.models.config import DINOV2_SMALL, VGG16
 from vistaray.models.devices import CPU
 from vistaray.models.encoders.photo import REGIONS, PhotoEncoder, download_backbone
-from vistaray.models.kernels.linear import frozen_product
+from vistaray.models.kernels.linear import FrozenProduct
 from vistaray.pipelines.inputs.photos import Decoder
 
 SIZES = {VGG16: 224, DINOV2_SMALL: 168}
@@ -116,7 +116,7 @@ def _forward_share() -> str:
     square = torch.randn(2048, 2048)
     peak = max(
         2 * 2048**3 / median_ms(product, [square] * 3) / 1e6
-        for product in (square.mm, frozen_product(square, None))
+        for product in (square.mm, FrozenProduct(square, None))
     )
     return f"Default backbone, one core: {rate:.0f} of {peak:.0f} GFLOP/s, {rate / peak:.0%}"
 

@@ -1,6 +1,9 @@
-"""`nn.Linear` on oneDNN. Torch's default, MKL, runs float32 at half that rate on AMD processors."""
+"""`nn.Linear` on whichever is quicker: oneDNN, or torch's default, MKL.
 
-from collections.abc import Callable
+MKL leaves AVX-512 unused on AMD processors, and so runs at half of oneDNN's rate. With AVX2 alone
+it is a tenth quicker on many rows, and oneDNN's fused GELU makes a product take half as long again.
+"""
+
 from typing import Any
 
 import torch
@@ -10,6 +13,8 @@ from torch.nn import functional as F
 # Below this many multiplications, oneDNN's set-up costs more than it saves.
 WORTHWHILE = 1 << 24
 AVAILABLE = torch.backends.mkldnn.is_available() and torch.backends.mkl.is_available()
+AVX512 = AVAILABLE and torch.backends.cpu.get_cpu_capability() == "AVX512"
+MANY_ROWS = 192  # on fewer, MKL's time goes to laying out the weight
 
 
 def _product(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
@@ -40,7 +45,7 @@ class _Linear(torch.autograd.Function):
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """The same as `F.linear`."""
-    if AVAILABLE and x.is_cpu and x.dtype == torch.float32 and x.numel() * len(weight) > WORTHWHILE:
+    if AVX512 and x.is_cpu and x.dtype == torch.float32 and x.numel() * len(weight) > WORTHWHILE:
         return _Linear.apply(x, weight, bias)
     return F.linear(x, weight, bias)
 
@@ -50,21 +55,34 @@ class Linear(nn.Linear):
         return linear(input, self.weight, self.bias)
 
 
-def packed(weight: Tensor) -> Tensor:
-    """Laid out for the kernel once, not on every call."""
-    return torch.ops.mkldnn._reorder_linear_weight(weight.detach(), 1024)
+class FrozenProduct:
+    """`F.linear` for inference, with the weight laid out for oneDNN once, not on every call."""
 
+    def __init__(self, weight: Tensor, bias: Tensor | None) -> None:
+        self.packed = torch.ops.mkldnn._reorder_linear_weight(weight.detach(), 1024)
+        self.plain, self.bias = None if AVX512 else weight.detach().contiguous(), bias
 
-def frozen_product(weight: Tensor, bias: Tensor | None) -> Callable[[Tensor], Tensor]:
-    """`F.linear` for inference."""
-    weight = packed(weight)
-    return lambda x: _product(x, weight, bias)
+    def __call__(self, x: Tensor) -> Tensor:
+        if self.plain is not None and x.numel() >= MANY_ROWS * x.shape[-1]:
+            return F.linear(x, self.plain, self.bias)
+        return _product(x, self.packed, self.bias)
+
+    def plus(self, x: Tensor, residual: Tensor) -> Tensor:
+        if self.plain is not None:
+            return self(x).add_(residual)
+        return torch.ops.mkldnn._linear_pointwise.binary(x, residual, self.packed, self.bias, "add")
+
+    def gelu(self, x: Tensor) -> Tensor:
+        if self.plain is not None:
+            return torch.ops.aten.gelu_.default(self(x))
+        fused = torch.ops.mkldnn._linear_pointwise.default
+        return fused(x, self.packed, self.bias, "gelu", [], "none")
 
 
 class FrozenLinear(nn.Module):
     def __init__(self, layer: nn.Linear) -> None:
         super().__init__()
-        self.product = frozen_product(layer.weight, layer.bias)
+        self.product = FrozenProduct(layer.weight, layer.bias)
         self.weight, self.bias = layer.weight, layer.bias  # some models read these directly
 
     def forward(self, x: Tensor) -> Tensor:
@@ -77,7 +95,7 @@ class FrozenDenseConv(nn.Module):
 
     def __init__(self, layer: nn.Conv2d) -> None:
         super().__init__()
-        self.product = frozen_product(layer.weight.flatten(1), layer.bias)
+        self.product = FrozenProduct(layer.weight.flatten(1), layer.bias)
         self.height, self.width = layer.kernel_size
 
     @staticmethod

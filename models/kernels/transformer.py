@@ -1,7 +1,8 @@
-"""A frozen transformer layer in nine calls, for timm's `Block` and transformers' `BertLayer`.
+"""A frozen transformer layer in few calls, for timm's `Block` and transformers' `BertLayer`.
 
-One product gives queries, keys and values. Layer scales are folded into the weights, and GELU and
-the residual sums into the products. For one short input, calls are a third of a layer's time.
+One product gives queries, keys and values. Layer scales are folded into the weights, and with
+AVX-512, GELU and the residual sums into the products. For one short input, calls are a third of a
+layer's time.
 """
 
 from collections.abc import Sequence
@@ -12,7 +13,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from vistaray.models.kernels.linear import packed
+from vistaray.models.kernels.linear import FrozenProduct
 
 
 class FrozenLayer:
@@ -26,7 +27,7 @@ class FrozenLayer:
     ) -> None:
         """`products` are four pairs of weight and bias. `pre` norms come before each half."""
         self.qkv, self.merge, self.up, self.down = (
-            (packed(weight.to(dtype)), bias.to(dtype)) for weight, bias in products
+            FrozenProduct(weight.to(dtype), bias.to(dtype)) for weight, bias in products
         )
         self.first, self.second = (
             partial(
@@ -41,15 +42,13 @@ class FrozenLayer:
         self.heads, self.pre = heads, pre
 
     def __call__(self, x: Tensor, mask: Tensor | None = None, *unused: Any, **more: Any) -> Tensor:
-        product, (count, length, width) = torch.ops.mkldnn._linear_pointwise, x.shape
-        x = x.contiguous()
-        qkv = product.default(self.first(x) if self.pre else x, *self.qkv, "none", [], "")
+        x, (count, length, width) = x.contiguous(), x.shape
+        qkv = self.qkv(self.first(x) if self.pre else x)
         q, k, v = qkv.view(count, length, 3, self.heads, -1).permute(2, 0, 3, 1, 4).unbind()
         read = F.scaled_dot_product_attention(q, k, v, mask).transpose(1, 2)
-        x = product.binary(read.reshape(count, length, width), x, *self.merge, "add")
+        x = self.merge.plus(read.reshape(count, length, width), x)
         x = x if self.pre else self.first(x)
-        wide = product.default(self.second(x) if self.pre else x, *self.up, "gelu", [], "none")
-        x = product.binary(wide, x, *self.down, "add")
+        x = self.down.plus(self.up.gelu(self.second(x) if self.pre else x), x)
         return x if self.pre else self.second(x)
 
 

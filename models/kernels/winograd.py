@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from vistaray.models.kernels.linear import frozen_product
+from vistaray.models.kernels.linear import FrozenProduct
 
 _INPUT = [
     [4, 0, -5, 0, 1, 0],
@@ -84,7 +84,7 @@ class WinogradConv(nn.Module):
         planes = torch.kron(kernel, kernel) @ layer.weight.detach().reshape(-1, 9).T
         # Plane 7 reaches every output with weight 1, so it can carry the bias.
         self.products = [
-            frozen_product(plane.view(layer.out_channels, -1), layer.bias if number == 7 else None)
+            FrozenProduct(plane.view(layer.out_channels, -1), layer.bias if number == 7 else None)
             for number, plane in enumerate(planes)
         ]
         self.outputs = layer.out_channels

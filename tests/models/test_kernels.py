@@ -14,11 +14,16 @@ from vistaray.models.devices import CPU
 from vistaray.models.kernels import winograd
 from vistaray.models.kernels.batch_norm import fold_norms
 from vistaray.models.kernels.gru import BiGRU, Packing
-from vistaray.models.kernels.linear import FrozenDenseConv, FrozenLinear, linear
+from vistaray.models.kernels.linear import FrozenDenseConv, FrozenLinear, FrozenProduct, linear
 from vistaray.models.kernels.transformer import FrozenLayer, fuse_layers
 from vistaray.models.kernels.winograd import WinogradConv
 from vistaray.models.layers import Dropout
 from vistaray.models.ragged import Ragged
+
+
+@pytest.fixture(params=[False, True], ids=["avx2", "avx512"])
+def either_library(request, monkeypatch):
+    monkeypatch.setattr("vistaray.models.kernels.linear.AVX512", request.param)
 
 
 def assert_same(ours, theirs, inputs, **tolerance):
@@ -40,7 +45,7 @@ def test_the_scan_matches_torchs_gru(lengths):
 
 
 @pytest.mark.parametrize(("inputs", "outputs"), [(300, 90), (90, 300)])
-def test_linear_matches_torchs(inputs, outputs):
+def test_linear_matches_torchs(inputs, outputs, either_library):
     torch.manual_seed(0)
     layer, x = nn.Linear(inputs, outputs), torch.randn(8, 100, inputs, requires_grad=True)
     assert_same(
@@ -78,7 +83,7 @@ def test_a_dense_convolution_matches_torchs(side):
     ("options", "fused"), [({}, True), ({"init_values": 0.5}, True), ({"qk_norm": True}, False)]
 )
 @torch.no_grad()
-def test_a_fused_layer_matches_timms_block_or_leaves_it(options, fused):
+def test_a_fused_layer_matches_timms_block_or_leaves_it(options, fused, either_library):
     torch.manual_seed(0)
     block, x = Block(32, 4, qkv_bias=True, **options).eval(), torch.randn(3, 7, 32)
     for weight in block.parameters():
@@ -90,7 +95,7 @@ def test_a_fused_layer_matches_timms_block_or_leaves_it(options, fused):
 
 
 @torch.no_grad()
-def test_fused_layers_match_berts_with_padding():
+def test_fused_layers_match_berts_with_padding(either_library):
     torch.manual_seed(0)
     sizes = {"hidden_size": 32, "num_attention_heads": 4, "intermediate_size": 48}
     bert = BertModel(BertConfig(num_hidden_layers=2, **sizes)).eval()
@@ -120,6 +125,18 @@ def test_folded_norms_match_timms_blocks(name):
     fold_norms(model)
     assert len(norms()) < len(before)
     torch.testing.assert_close(model(x), expected)
+
+
+@pytest.mark.parametrize("rows", [1, 300])
+@torch.no_grad()
+def test_a_frozen_product_matches_torchs_on_either_library(rows, either_library):
+    torch.manual_seed(0)
+    layer, x, residual = nn.Linear(24, 40), torch.randn(2, rows, 24), torch.randn(2, rows, 40)
+    product, expected = FrozenProduct(layer.weight, layer.bias), layer(x)
+    torch.testing.assert_close(
+        [product(x), product.plus(x, residual), product.gelu(x)],
+        [expected, expected + residual, nn.functional.gelu(expected)],
+    )
 
 
 def test_dropout_drops_its_share_and_keeps_the_mean():
