@@ -24,13 +24,11 @@ from vistaray.models.dman.task import DmanTask
 from vistaray.models.encoders.text import TextEncoder, download_text_encoder
 from vistaray.models.metrics import class_scores, mean_average_precision, precision_at
 from vistaray.models.ranks import Ranks
-from vistaray.pipelines.cluster import Cluster
-from vistaray.pipelines.console import Stopwatch
 from vistaray.pipelines.inputs.settings import changed
 from vistaray.pipelines.registry.models import find_version, load_bundle
 from vistaray.pipelines.registry.tracking import Tracker
-from vistaray.pipelines.training.reviews import prepare_reviews
-from vistaray.pipelines.training.social import prepare_photos
+from vistaray.pipelines.runtime.cluster import Cluster
+from vistaray.pipelines.runtime.console import Stopwatch
 
 SEEDS = (0, 1, 2)
 
@@ -74,7 +72,7 @@ def _test_probabilities(setting: Setting, name: str, preset: str = "default") ->
 def _reviews(setting: Setting, name: str) -> None:
     ours = _test_probabilities(setting, name)
     request = request_of("vistanet", setting.table(name), {"storage": setting.store})
-    prepared = prepare_reviews(request, request.read()[0], Cluster(), Stopwatch())
+    prepared = request.recipe.prepare(request, request.read(), Cluster(), Stopwatch())
     texts, y, (train, valid, test) = (
         [row.text for row in prepared.rows],
         prepared.data.labels,
@@ -87,7 +85,10 @@ def _reviews(setting: Setting, name: str) -> None:
     if name == "mvsa":
         with tempfile.TemporaryDirectory() as folder:
             photos = prepared.features["photos"].staged(folder)[prepared.data.inputs.photos.values]
-        for dense in (TextEncoder(download_text_encoder(MINILM, 96), CPU)(texts)[:, :384], photos):
+        for dense in (
+            TextEncoder(download_text_encoder(MINILM, 96), CPU)(texts)["sentences"][:, :384],
+            photos,
+        ):
             dense = dense.astype(np.float32)
             blocks.append(
                 sparse.csr_matrix(
@@ -120,8 +121,12 @@ def _outcome(task: DmanTask, network: Any) -> Any:
 
 def _photos(setting: Setting) -> None:
     labels = _test_probabilities(setting, "mirflickr")
-    request = request_of("dman", setting.table("mirflickr"), setting.options("mirflickr"))  # type: ignore[arg-type]
-    prepared, ours, plain = prepare_photos(request, *request.read(), Cluster(), Stopwatch()), [], []  # type: ignore[arg-type]
+    request = request_of("dman", setting.table("mirflickr"), setting.options("mirflickr"))
+    prepared, ours, plain = (
+        request.recipe.prepare(request, request.read(), Cluster(), Stopwatch()),
+        [],
+        [],
+    )
     data = prepared.data
     with tempfile.TemporaryDirectory() as folder:
         data.features = {name: chosen.staged(folder) for name, chosen in prepared.features.items()}

@@ -16,9 +16,11 @@ from vistaray.models.dman.embedders import Shape
 from vistaray.models.dman.task import DmanTask, SocialPhotos
 from vistaray.models.learner import Learner
 from vistaray.models.ranks import Ranks
-from vistaray.pipelines.inputs import links, targets
-from vistaray.pipelines.inputs.tables import Reading, columns_for, label_names, read_rows
-from vistaray.pipelines.process import environment
+from vistaray.pipelines.inputs import targets
+from vistaray.pipelines.inputs.tables import Reading, label_names, read_rows
+from vistaray.pipelines.recipes import recipe_named
+from vistaray.pipelines.recipes.dman import links
+from vistaray.pipelines.runtime.process import environment
 
 PAPER_STEPS = 8  # of the 105 in an epoch, which all cost the same
 WARM_UP_STEPS = 15  # until the heap has grown to its working size
@@ -26,7 +28,7 @@ WARM_UP_STEPS = 15  # until the heap has grown to its working size
 
 def _task(setting: Setting, config: DmanConfig) -> DmanTask:
     torch.set_flush_denormal(True)
-    rows = read_rows(setting.table("mirflickr"), columns_for("dman", Reading(), True))
+    rows = read_rows(setting.table("mirflickr"), recipe_named("dman").roles.to_train(Reading()))
     sides, rng = np.array([row.split for row in rows]), np.random.default_rng(0)
     tags, labels = targets.common_tags(rows, 1000), label_names(rows)
     trained, held = links.divide(

@@ -9,8 +9,8 @@ from PIL import Image
 
 import vistaray
 from benchmarks.harness import Setting, side
-from vistaray.pipelines.inference.stream import batched
 from vistaray.pipelines.inputs.tables import Row
+from vistaray.pipelines.recipes.predictor import batched
 
 
 def _interval(differences: np.ndarray, weights: np.ndarray) -> str:

@@ -17,7 +17,8 @@ from torchvision import transforms
 from benchmarks.harness import Setting, agree, median_ms, ratio, side, timed
 from vistaray.models.config import DINOV2_SMALL, VGG16
 from vistaray.models.devices import CPU
-from vistaray.models.encoders.photo import REGIONS, PhotoEncoder, download_backbone
+from vistaray.models.encoders.photo import PhotoEncoder, download_backbone
+from vistaray.models.encoders.specs import REGIONS
 from vistaray.models.kernels.linear import FrozenProduct
 from vistaray.pipelines.inputs.photos import Decoder
 
@@ -45,7 +46,7 @@ class Eager:
 
 def _ours(name: str, folder: Path) -> tuple[float, int]:
     import vistaray
-    from vistaray.pipelines.cluster import Cluster
+    from vistaray.pipelines.runtime.cluster import Cluster
 
     rows = [{"photo": str(path)} for path in folder.iterdir()]
     with Cluster() as cluster, tempfile.TemporaryDirectory() as store:
@@ -57,7 +58,7 @@ def _recipe(name: str, folder: Path) -> tuple[float, int]:
     import pyarrow.dataset
     import ray
 
-    from vistaray.pipelines.cluster import Cluster
+    from vistaray.pipelines.runtime.cluster import Cluster
 
     transform = plain_transform(SIZES[name])
     with Cluster() as cluster, tempfile.TemporaryDirectory() as store:

@@ -12,7 +12,7 @@ import ray
 from huggingface_hub.constants import HF_HOME
 from ray._private import ray_constants
 
-from vistaray.pipelines.process import environment
+from vistaray.pipelines.runtime.process import environment
 
 
 @contextmanager

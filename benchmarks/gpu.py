@@ -32,7 +32,8 @@ from vistaray.models.dman import embedders
 from vistaray.models.dman.links import Links
 from vistaray.models.dman.task import DmanTask, SocialPhotos
 from vistaray.models.encoders.jpeg import decode_jpegs
-from vistaray.models.encoders.photo import REGIONS, PhotoEncoder, download_backbone
+from vistaray.models.encoders.photo import PhotoEncoder, download_backbone
+from vistaray.models.encoders.specs import REGIONS
 from vistaray.models.encoders.text import mean_states
 from vistaray.models.learner import Learner
 from vistaray.models.ragged import Ragged
@@ -66,7 +67,7 @@ def check(title: str, here: Any, on_cpu: Any, least: float) -> None:
 @torch.inference_mode()
 def photo_encoding(name: str) -> None:
     frozen = download_backbone(name, None, pretrained=False)
-    size = frozen.spec["size"]
+    size = frozen.spec.size
     pixels = rng.integers(256, size=(1024 if ON_GPU else 2, size, size, 3), dtype=np.uint8)
     encoder = PhotoEncoder(frozen, [REGIONS], DEVICE)
     check(

@@ -69,7 +69,7 @@ class Side:
 
 
 def _quietly(work: Callable[..., Any], *args: Any) -> Any:
-    from vistaray.pipelines.process import as_guest
+    from vistaray.pipelines.runtime.process import as_guest
 
     with as_guest():
         return work(*args)

@@ -14,8 +14,7 @@ from vistaray.models.config import DINOV2_SMALL
 from vistaray.models.devices import CPU
 from vistaray.models.ragged import Ragged
 from vistaray.models.vistanet.data import Batcher, Reviews
-from vistaray.pipelines.inference.predictor import predictor_for
-from vistaray.pipelines.inputs.sentences import Sentences
+from vistaray.pipelines.recipes.vistanet.sentences import Sentences
 from vistaray.pipelines.registry.models import load_bundle
 
 ROWS, BATCH = 1000, 32
@@ -35,7 +34,7 @@ def _ours(setting: Setting, name: str) -> tuple[float, np.ndarray]:
 
 @torch.inference_mode()
 def _eager(setting: Setting, name: str) -> tuple[float, np.ndarray]:
-    predictor = predictor_for(load_bundle(setting.model(name), str(setting.store)), CPU)
+    predictor = load_bundle(setting.model(name), str(setting.store)).predictor(CPU)
     network, backbone, transform = predictor.network, Eager(DINOV2_SMALL), plain_transform(168)
     if name != "mirflickr":
         (encoder,) = predictor.config.text_encoders

@@ -8,9 +8,9 @@ import pyarrow as pa
 
 import vistaray
 from benchmarks.harness import Setting, median_ms, side
+from vistaray.models.vectors import unit
 from vistaray.pipelines.search.building import SEGMENT_ROWS
 from vistaray.pipelines.search.index import Index
-from vistaray.pipelines.search.nearest import unit
 
 ROWS, QUERIES = 1_000_000, 100
 TAGS = [f"tag{number}" for number in range(1000)]

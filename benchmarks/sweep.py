@@ -19,10 +19,9 @@ from vistaray.models.learner import Learner
 from vistaray.models.ranks import Ranks
 from vistaray.models.vistanet.task import VistaNetTask
 from vistaray.pipelines import storage
-from vistaray.pipelines.cluster import Cluster
-from vistaray.pipelines.console import Stopwatch
 from vistaray.pipelines.inputs.settings import changed
-from vistaray.pipelines.training.reviews import prepare_reviews
+from vistaray.pipelines.runtime.cluster import Cluster
+from vistaray.pipelines.runtime.console import Stopwatch
 
 
 def _ours(setting: Setting) -> tuple[float, Any]:
@@ -86,7 +85,7 @@ def _documented(setting: Setting, trials: list[dict[str, Any]]) -> tuple[float, 
 
     request = request_of("vistanet", setting.table("mvsa"), {"storage": setting.store})
     with full_ray(logical_cpus=6), Cluster() as cluster, tempfile.TemporaryDirectory() as folder:
-        prepared = prepare_reviews(request, request.read()[0], cluster, Stopwatch())
+        prepared = request.recipe.prepare(request, request.read(), cluster, Stopwatch())
         features = {
             name: np.array(chosen.staged(folder)) for name, chosen in prepared.features.items()
         }

@@ -17,8 +17,8 @@ from vistaray.models.ranks import Ranks
 from vistaray.models.vistanet.config import PAPER, VistaNetConfig
 from vistaray.models.vistanet.data import Reviews, Shape
 from vistaray.models.vistanet.task import LabelledReviews, VistaNetTask
-from vistaray.pipelines.inputs.sentences import Sentences
-from vistaray.pipelines.process import SWITCHES, environment
+from vistaray.pipelines.recipes.vistanet.sentences import Sentences
+from vistaray.pipelines.runtime.process import SWITCHES, environment
 
 
 def _task(setting: Setting) -> VistaNetTask:

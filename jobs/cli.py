@@ -15,7 +15,7 @@ from cyclopts import App, CycloptsError, Parameter
 
 import vistaray
 from vistaray.models.errors import InputError, VistarayError
-from vistaray.pipelines.process import redirected
+from vistaray.pipelines.runtime.process import redirected
 from vistaray.pipelines.storage import redacted
 
 VERBS = (

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Unpack
 
-from vistaray.jobs.options import ModelName, Table, TrainOptions, at_least_one, request_of, verb
+from vistaray.jobs.options import Table, TrainOptions, at_least_one, request_of, verb
 from vistaray.jobs.results import Block, Result
 from vistaray.jobs.train import DryRun, train
 
@@ -28,7 +28,7 @@ class Comparison(Result):
 
 @verb
 def compare(
-    model: ModelName,
+    model: str,
     table: Table,
     *,
     seeds: int = 3,
@@ -44,7 +44,7 @@ def compare(
         seeds: Runs of each variant.
         dry_run: Only check the table, as train does.
     """
-    from vistaray.pipelines.console import Stopwatch
+    from vistaray.pipelines.runtime.console import Stopwatch
 
     watch, request = Stopwatch(), request_of(model, table, options, preset="paper")
     at_least_one(seeds=seeds)

@@ -53,8 +53,8 @@ class Demo(Result):
 @verb
 def demo(**options: Unpack[StorageOptions]) -> Demo:
     """Train both models on a small synthetic set, and show what they can do."""
-    from vistaray.pipelines import synthetic
-    from vistaray.pipelines.cluster import Cluster
+    from vistaray.pipelines.inputs import synthetic
+    from vistaray.pipelines.runtime.cluster import Cluster
 
     store = store_of(options, written=True)
     folder = f"{store}/demo"

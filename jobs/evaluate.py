@@ -25,11 +25,12 @@ def evaluate(model: Place, table: Table, **options: Unpack[TableOptions]) -> Eva
         model: models:/NAME/3, models:/NAME@champion, runs:/ID/model or a folder.
         table: With the columns that training takes.
     """
-    from vistaray.pipelines.inference.tables import all_answers, open_model, rows_to_score
+    from vistaray.pipelines.inference.tables import all_answers, rows_to_score
+    from vistaray.pipelines.registry.models import open_model
 
     store, reading = store_of(options), reading_of(options)
     predictor = open_model(model, store, reading)
-    rows = rows_to_score(predictor.config.model, table, reading, test_only=True)
+    rows = rows_to_score(predictor.bundle.recipe, table, reading, test_only=True)
     answers = all_answers(predictor, rows, reading, store)
     scores, count = predictor.scores(answers)
     return Evaluation(count, scores, {"unreadable": len(answers.problems)})

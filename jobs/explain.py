@@ -16,7 +16,7 @@ from vistaray.jobs.options import (
 from vistaray.jobs.results import Block, Result
 from vistaray.models.errors import InputError
 from vistaray.pipelines import storage
-from vistaray.pipelines.process import lasting
+from vistaray.pipelines.storage import output_path
 
 
 @dataclass(repr=False)
@@ -31,7 +31,7 @@ class Explanation(Result):
 def page_path(path: Place, option: str) -> str:
     if not os.fspath(path).lower().endswith((".html", ".htm")):
         raise InputError(f"{option} {path} must end in .html.")
-    return lasting(path, option)
+    return output_path(path, option)
 
 
 @verb
@@ -48,14 +48,14 @@ def explain(
     """
     at_least_one(limit=limit)
     store, reading, path = store_of(options), reading_of(options), page_path(output, "--output")
-    from vistaray.pipelines.inference.tables import open_model, table_answers
+    from vistaray.pipelines.inference.tables import table_answers
     from vistaray.pipelines.inputs.tables import table_name
-    from vistaray.pipelines.pages.explanations import explanation_page
+    from vistaray.pipelines.registry.models import open_model
 
     predictor = open_model(model, store, reading)
-    labels = ["label"] if predictor.config.model == "vistanet" else []
-    answers = table_answers(predictor, table, reading, store, *labels)
+    recipe = predictor.bundle.recipe
+    answers = table_answers(predictor, table, reading, store, *recipe.roles.shown)
     title = f"What the model saw in {table_name(table)}"
-    page, shown = explanation_page(predictor, answers, title, limit)
+    page, shown = recipe.page(predictor, answers, title, limit)
     storage.write_bytes(path, page)
     return Explanation(shown, path)

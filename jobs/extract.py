@@ -5,7 +5,7 @@ from typing import Unpack
 
 from vistaray.jobs.options import Table, TableOptions, reading_of, store_of, verb
 from vistaray.jobs.results import Block, Result, counted
-from vistaray.models.config import DINOV2_SMALL
+from vistaray.models.config import DINOV2_SMALL, Config
 
 
 @dataclass(repr=False)
@@ -34,12 +34,12 @@ def extract(
         image_size: The side that photos are resized to (the backbone's own; 168 for DINOv2).
         half_precision: Use bfloat16 on CPUs that have it, as the fast preset does.
     """
-    from vistaray.pipelines.console import Stopwatch
     from vistaray.pipelines.inputs.settings import build_config
+    from vistaray.pipelines.runtime.console import Stopwatch
 
     watch, store, reading = Stopwatch(), store_of(options, written=True), reading_of(options)
     settings = {"backbone": backbone, "image_size": image_size, "half_precision": half_precision}
-    config = build_config("dman", settings)  # these three mean the same to both models
+    config = build_config(Config, settings)
     from vistaray.pipelines.features.tables import extract_table
 
     return Extraction(extract_table(table, config, store, reading, watch), watch.seconds())

@@ -7,7 +7,7 @@ from typing import Literal, Unpack
 from vistaray.jobs.options import Place, Table, TableOptions, reading_of, verb
 from vistaray.jobs.results import Block, Result, counted
 from vistaray.models.errors import InputError, suggest
-from vistaray.pipelines.process import lasting
+from vistaray.pipelines.storage import output_path
 
 DataSet = Literal["yelp-vistanet", "mvsa", "nus-wide", "mirflickr", "pascal-voc"]
 
@@ -45,9 +45,9 @@ def import_(
 
     import pyarrow as pa
 
-    from vistaray.pipelines.importers import flickr, pascal, reviews
-    from vistaray.pipelines.importers.source import Source
-    from vistaray.pipelines.outputs import writer_for
+    from vistaray.pipelines.inputs.importers import flickr, pascal, reviews
+    from vistaray.pipelines.inputs.importers.source import Source
+    from vistaray.pipelines.storage.outputs import writer_for
 
     readers = {
         "yelp-vistanet": ("vistanet", reviews.yelp),
@@ -61,7 +61,7 @@ def import_(
     if tags is not None and dataset != "pascal-voc":
         raise InputError("--tags is for pascal-voc.")
     model, read = readers[dataset]
-    path = lasting(destination, "DESTINATION", spare=tags)
+    path = output_path(destination, "DESTINATION", spare=tags)
     path = (
         path
         if path.endswith(".jsonl")

@@ -1,6 +1,6 @@
 """vistaray.load"""
 
-from typing import TYPE_CHECKING, Any, Unpack
+from typing import TYPE_CHECKING, Unpack
 
 from vistaray.jobs.options import (
     Place,
@@ -16,11 +16,13 @@ from vistaray.jobs.options import (
 if TYPE_CHECKING:
     import pandas as pd
 
+    from vistaray.pipelines.recipes.predictor import Predictor
+
 
 class Model:
     """A model in memory, to predict with many times."""
 
-    def __init__(self, predictor: Any) -> None:
+    def __init__(self, predictor: "Predictor") -> None:
         self._predictor = predictor
 
     @checked
@@ -39,19 +41,13 @@ class Model:
         return pd.DataFrame(records, index, predictor.schema().names)
 
     def __repr__(self) -> str:
-        shape, kind = self._predictor.shape, self._predictor.config.model
-        knows = (
-            f"classes {shape.classes}"
-            if kind == "vistanet"
-            else f"{len(shape.tags)} tags, {len(shape.labels)} labels"
-        )
-        return f"<vistaray {kind} model: {knows}>"
+        return f"<vistaray {self._predictor.config.model} model: {self._predictor.summary()}>"
 
 
 @verb
 def load(model: Place, **options: Unpack[StorageOptions]) -> Model:
     """Load models:/NAME/3, models:/NAME@champion, runs:/ID/model or a folder."""
-    from vistaray.pipelines.inference.tables import open_model
+    from vistaray.pipelines.registry.models import open_model
 
     predictor = open_model(model, store_of(options), reading_of({}))
     predictor.warm_up()

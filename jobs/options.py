@@ -5,20 +5,20 @@ import inspect
 import os
 import re
 from collections.abc import Callable, Mapping, Sequence
-from typing import TYPE_CHECKING, Annotated, Any, Literal, ParamSpec, TypeAlias, TypedDict, TypeVar
+from typing import TYPE_CHECKING, Annotated, Any, ParamSpec, TypeAlias, TypedDict, TypeVar
 
 from cyclopts import Parameter
 
 from vistaray.models.errors import InputError, suggest
-from vistaray.pipelines.process import as_guest, lasting
-from vistaray.pipelines.storage import absolute
+from vistaray.pipelines.runtime.process import as_guest
+from vistaray.pipelines.storage import absolute, output_path
 
 if TYPE_CHECKING:
     import pandas as pd
     import pyarrow as pa
 
     from vistaray.pipelines.inputs.tables import Reading
-    from vistaray.pipelines.training.request import Request
+    from vistaray.pipelines.recipes.request import Request
 
     Place = str | os.PathLike[str]
     Table: TypeAlias = Place | pd.DataFrame | pa.Table | list[dict[str, Any]]
@@ -30,7 +30,6 @@ else:  # the command line's parser reads these, and it sees only strings
     Place = Table = Yaml = Duration = str
     Pairs = Words = list[str]
 
-ModelName = Literal["vistanet", "dman"]
 DEFAULT_STORAGE = "./vistaray-data"
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -96,7 +95,7 @@ def verb(job: Callable[P, R]) -> Callable[P, R]:
 
 def store_of(options: StorageOptions, written: bool = False) -> str:
     given = options.get("storage", DEFAULT_STORAGE)
-    return lasting(given, "--storage") if written else absolute(given)
+    return output_path(given, "--storage") if written else absolute(given)
 
 
 def reading_of(options: TableOptions) -> "Reading":
@@ -116,12 +115,16 @@ def request_of(
 ) -> "Request":
     from vistaray.pipelines.inputs.settings import resolve_config
     from vistaray.pipelines.inputs.tables import table_stem
-    from vistaray.pipelines.training.request import Request
+    from vistaray.pipelines.recipes import recipe_named
+    from vistaray.pipelines.recipes.request import Request
 
     return Request(
         table=table,
         config=resolve_config(
-            model, options.get("preset", preset), options.get("config"), options.get("set")
+            recipe_named(model).config_type,
+            options.get("preset", preset),
+            options.get("config"),
+            options.get("set"),
         ),
         reading=reading_of(options),
         store=store_of(options, written=True),

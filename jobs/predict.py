@@ -6,7 +6,7 @@ from typing import Any, Unpack
 
 from vistaray.jobs.options import Place, Table, TableOptions, reading_of, store_of, verb
 from vistaray.jobs.results import Block, Result
-from vistaray.pipelines.process import lasting
+from vistaray.pipelines.storage import output_path
 
 
 @dataclass(repr=False)
@@ -31,13 +31,14 @@ def predict(
         table: Needs only `text` for vistanet, or `photo` for dman.
         output: A .jsonl, .csv or .parquet file.
     """
-    from vistaray.pipelines.console import Stopwatch
-    from vistaray.pipelines.outputs import writer_for
+    from vistaray.pipelines.runtime.console import Stopwatch
+    from vistaray.pipelines.storage.outputs import writer_for
 
     watch, store, reading = Stopwatch(), store_of(options), reading_of(options)
-    result = Prediction(0, lasting(output, "--output", spare=table), {"unreadable": 0}, {})
+    result = Prediction(0, output_path(output, "--output", spare=table), {"unreadable": 0}, {})
     write = writer_for(result.output)
-    from vistaray.pipelines.inference.tables import open_model, table_answers
+    from vistaray.pipelines.inference.tables import table_answers
+    from vistaray.pipelines.registry.models import open_model
 
     predictor = open_model(model, store, reading)
 

@@ -39,7 +39,7 @@ def promote(model: str, *, on: Table | None = None, **options: Unpack[TableOptio
         model: models:/NAME/3, models:/NAME@challenger or runs:/ID/model.
         on: First score it and the champion on this table's unseen rows, and promote only a winner.
     """
-    from vistaray.pipelines.registry.models import champion_of, crown, find_version
+    from vistaray.pipelines.registry.models import champion_of, find_version, make_champion
     from vistaray.pipelines.registry.tracking import Tracker
 
     tracker = Tracker(store := store_of(options))
@@ -58,6 +58,6 @@ def promote(model: str, *, on: Table | None = None, **options: Unpack[TableOptio
         )
         result.scores, result.promoted = {"candidate": new, "champion": old}, new > old
     if result.promoted:
-        crown(version.name, str(version.version), tracker)
+        make_champion(version.name, str(version.version), tracker)
         result.champion, result.previous = candidate, champion
     return result

@@ -8,7 +8,6 @@ from typing import Any
 
 Grid = Sequence[Sequence[Any]]  # a header, then rows
 Block = str | Grid
-HEADLINE = ("accuracy", "macro_f1", "map", "p_at_50")
 
 
 def _cell(value: Any) -> str:
@@ -58,12 +57,14 @@ class Result:
         return "".join(map(shown, self.blocks()))
 
 
-def score_grid(rows: Mapping[str, Mapping[str, float]]) -> Grid:
-    present = next(iter(rows.values()))
-    names = HEADLINE[2:] if "map" in present else HEADLINE[:2]
+def score_grid(rows: Mapping[str, Mapping[str, float]], names: Sequence[str]) -> Grid:
     return [
         ["", *names],
-        *([title, *(scores[name] for name in names)] for title, scores in rows.items() if scores),
+        *(
+            [title, *(scores.get(name) for name in names)]
+            for title, scores in rows.items()
+            if scores
+        ),
     ]
 
 

@@ -42,15 +42,13 @@ def store(
         action: size or prune.
         older_than: Prune what has not been used for this long.
     """
-    from vistaray.pipelines import housekeeping
+    from vistaray.pipelines.storage import pruning
 
     if action not in ("size", "prune"):
         raise InputError(f"store takes size or prune, not {action!r}.")
     folder = store_of(options)
     freed = (
-        housekeeping.prune(folder, seconds_of(older_than, "--older-than"))
-        if action == "prune"
-        else None
+        pruning.prune(folder, seconds_of(older_than, "--older-than")) if action == "prune" else None
     )
-    sizes = {name: part.size for name, part in housekeeping.parts(folder).items()}
+    sizes = {name: part.size for name, part in pruning.parts(folder).items()}
     return StoreSize(folder, sum(sizes.values()), sizes, freed)

@@ -5,15 +5,17 @@ import shlex
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Literal, Unpack, overload
 
-from vistaray.jobs.options import DEFAULT_STORAGE, ModelName, Table, TrainOptions, request_of, verb
+from vistaray.jobs.options import DEFAULT_STORAGE, Table, TrainOptions, request_of, verb
 from vistaray.jobs.results import Block, Result, counted, score_grid
+from vistaray.pipelines.recipes import recipe_named
 
 if TYPE_CHECKING:
-    from vistaray.pipelines.training.request import Request
+    from vistaray.pipelines.recipes.request import Request
 
 
 @dataclass(repr=False, kw_only=True)
 class Training(Result):
+    model: str
     model_uri: str
     alias: str
     run_id: str
@@ -29,10 +31,11 @@ class Training(Result):
     links: dict[str, int] = field(default_factory=dict)
 
     def blocks(self) -> list[Block]:
-        trivial = "random ranking" if "map" in self.baseline else "commonest class"
+        recipe = recipe_named(self.model)
+        scores = self.metrics | {f"baseline: {recipe.trivial_baseline}": self.baseline}
         return [
             f"Rows: {counted(self.rows)}. Photos: {counted(self.photos)}.",
-            score_grid(self.metrics | {f"baseline: {trivial}": self.baseline}),
+            score_grid(scores, recipe.headline),
             f"Registered {self.model_uri} as {self.alias}, "
             f"after {self.seconds['total']:.0f} s. Next:",
             *(f"  {command}" for command in self.next),
@@ -69,7 +72,7 @@ def next_commands(request: "Request", uri: str) -> list[str]:
         ["--storage", request.store] if request.store != os.path.abspath(DEFAULT_STORAGE) else []
     )
     outputs = {"predict": "predictions.jsonl", "explain": "explanations.html"}
-    outputs |= {"index": "photo-index"} if request.config.model == "dman" else {}
+    outputs |= {"index": "photo-index"} if request.recipe.can_index else {}
     commands = [
         shlex.join(["vistaray", job, uri, table, "--output", to, *rest])
         for job, to in outputs.items()
@@ -84,7 +87,7 @@ def next_commands(request: "Request", uri: str) -> list[str]:
 
 @overload
 def train(
-    model: ModelName,
+    model: str,
     table: Table,
     *,
     dry_run: Literal[False] = False,
@@ -92,11 +95,11 @@ def train(
 ) -> Training: ...
 @overload
 def train(
-    model: ModelName, table: Table, *, dry_run: Literal[True], **options: Unpack[TrainOptions]
+    model: str, table: Table, *, dry_run: Literal[True], **options: Unpack[TrainOptions]
 ) -> DryRun: ...
 @verb
 def train(
-    model: ModelName, table: Table, *, dry_run: bool = False, **options: Unpack[TrainOptions]
+    model: str, table: Table, *, dry_run: bool = False, **options: Unpack[TrainOptions]
 ) -> Any:
     """Train a model on a table, score it and register it.
 
@@ -105,7 +108,7 @@ def train(
         table: CSV, TSV, JSON Lines, JSON or Parquet.
         dry_run: Only report the rows, classes, splits, leaks and unreachable photos.
     """
-    from vistaray.pipelines.console import Stopwatch
+    from vistaray.pipelines.runtime.console import Stopwatch
 
     watch, request = Stopwatch(), request_of(model, table, options)
     if dry_run:

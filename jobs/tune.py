@@ -5,7 +5,6 @@ from typing import Any, Unpack
 
 from vistaray.jobs.options import (
     Duration,
-    ModelName,
     Table,
     TrainOptions,
     Yaml,
@@ -45,7 +44,7 @@ class Tuning(Training):
 
 @verb
 def tune(
-    model: ModelName,
+    model: str,
     table: Table,
     *,
     trials: int = 12,
@@ -69,9 +68,9 @@ def tune(
         dry_run: Only check the table, as train does.
     """
     from vistaray.pipelines import storage
-    from vistaray.pipelines.console import Stopwatch
     from vistaray.pipelines.inputs.settings import as_yaml, pairs
-    from vistaray.pipelines.training.spaces import search_space
+    from vistaray.pipelines.runtime.console import Stopwatch
+    from vistaray.pipelines.tuning.spaces import search_space
 
     watch, request = Stopwatch(), request_of(model, table, options)
     at_least_one(trials=trials, max_concurrent=max_concurrent)
@@ -84,8 +83,8 @@ def tune(
 
     from vistaray.pipelines.training.job import Job
     from vistaray.pipelines.training.publishing import publish
-    from vistaray.pipelines.training.sweep import Sweep
-    from vistaray.pipelines.training.sweep_report import log_sweep
+    from vistaray.pipelines.tuning.report import log_sweep
+    from vistaray.pipelines.tuning.sweep import Sweep
 
     with Job(request, watch, "tune", metric, repr(searched)) as job:
         sweep = Sweep(job, searched, metric)

@@ -17,9 +17,9 @@ def within(default: Any, **bounds: float) -> Any:
 
 @dataclass(frozen=True)
 class Config:
-    model: ClassVar[str]
+    model: ClassVar[str] = "vistaray"
     presets: ClassVar[dict[str, dict[str, Any]]]
-    metrics: ClassVar[tuple[str, ...]]  # the first is what a sweep selects by
+    metrics: ClassVar[tuple[str, ...]] = ("loss",)  # the first is what a sweep selects by
 
     seed: int = within(0, ge=0, lt=2**32)
     epochs: int = within(10, ge=1)
@@ -38,6 +38,9 @@ class Config:
     image_size: int | None = within(None, ge=16, le=1024)
     half_precision: bool = False
     shuffle_photos: bool = False
+
+    def check(self) -> None:
+        """Refuse settings that are each allowed, but not together."""
 
     def oriented(self, score: float, metric: str | None = None) -> float:
         """The score with its sign set so that more is better."""

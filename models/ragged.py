@@ -66,3 +66,12 @@ class Ragged:
         flags = np.zeros((len(self), size), np.float32)
         flags[self.owners, self.values] = 1
         return flags
+
+
+def numbered(lists: Iterable[Iterable[str]]) -> tuple[list[str], Ragged]:
+    """The distinct strings, and the lists as their numbers."""
+    numbers: dict[str, int] = {}
+    ragged = Ragged.of(
+        [numbers.setdefault(item, len(numbers)) for item in items] for items in lists
+    )
+    return list(numbers), ragged

@@ -10,9 +10,9 @@ from hypothesis import settings
 
 import vistaray
 from tests.support import LIGHT, free_port, running, wait_for, write_rows
-from vistaray.pipelines import synthetic
-from vistaray.pipelines.cluster import Cluster
-from vistaray.pipelines.process import SWITCHES
+from vistaray.pipelines.inputs import synthetic
+from vistaray.pipelines.runtime.cluster import Cluster
+from vistaray.pipelines.runtime.process import SWITCHES
 
 for name in [*os.environ]:
     if name.startswith(("MLFLOW_", "RAY_ADDRESS", "AWS_PROFILE", "AWS_ENDPOINT")):

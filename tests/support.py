@@ -133,3 +133,15 @@ def processes_marked(mark):
         ] != "zombie":
             found.append(process)
     return found
+
+
+def children(store, run_id):
+    client = client_for(store)
+    return client.search_runs(
+        [client.get_run(run_id).info.experiment_id], f"tags.`mlflow.parentRunId` = '{run_id}'"
+    )
+
+
+def runs_of(store):
+    client = client_for(store)
+    return client.search_runs([client.get_experiment_by_name("vistaray").experiment_id])

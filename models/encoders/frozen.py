@@ -4,7 +4,7 @@ import hashlib
 import json
 import warnings
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Generic, TypeVar
 
 import numpy as np
 import torch
@@ -12,6 +12,7 @@ from torch import nn
 from torch.overrides import TorchFunctionMode
 
 from vistaray.models.devices import half_type, keep_freed_memory
+from vistaray.models.encoders.specs import PhotoSpec, TextSpec
 from vistaray.models.kernels.batch_norm import fold_norms
 from vistaray.models.kernels.linear import AVAILABLE, FrozenDenseConv, FrozenLinear
 from vistaray.models.kernels.transformer import fuse_layers
@@ -35,19 +36,25 @@ class WeightsUnset(TorchFunctionMode):
         return func(*args, **kwargs or {})
 
 
-@dataclass(frozen=True)
-class Frozen:
-    spec: dict[str, Any]  # JSON: how to rebuild the encoder and prepare its input
-    weights: dict[str, np.ndarray]
+SpecT = TypeVar("SpecT", PhotoSpec, TextSpec)
 
-    @classmethod
-    def of(cls, module: nn.Module, spec: dict[str, Any], identity: dict[str, Any]) -> "Frozen":
-        """`spec["key"]` names the features: it covers the weights and `identity`."""
-        weights = {name: value.contiguous().numpy() for name, value in module.state_dict().items()}
-        hasher = hashlib.sha256(json.dumps(identity, sort_keys=True).encode())
-        for name in sorted(weights):
-            hasher.update(weights[name].reshape(-1).data)
-        return cls(spec | identity | {"key": hasher.hexdigest()[:16]}, weights)
+
+def weights_of(module: nn.Module) -> dict[str, np.ndarray]:
+    return {name: value.contiguous().numpy() for name, value in module.state_dict().items()}
+
+
+def feature_key(weights: dict[str, np.ndarray], preprocessing: dict[str, Any]) -> str:
+    """A name for an encoder's features, which changes with anything that changes them."""
+    hasher = hashlib.sha256(json.dumps(preprocessing, sort_keys=True).encode())
+    for name in sorted(weights):
+        hasher.update(weights[name].reshape(-1).data)
+    return hasher.hexdigest()[:16]
+
+
+@dataclass(frozen=True)
+class Frozen(Generic[SpecT]):
+    spec: SpecT
+    weights: dict[str, np.ndarray]
 
     def load_into(self, module: nn.Module, device: torch.device) -> torch.dtype:
         """Ready a module for inference, and return the precision that it should compute in:
@@ -58,7 +65,7 @@ class Frozen:
             tensors = {name: torch.from_numpy(array) for name, array in self.weights.items()}
         module.load_state_dict(tensors, assign=True)
         module.eval().requires_grad_(False).to(device)
-        half = (device.type == "cuda" or self.spec["half"]) and not is_light(module)
+        half = (device.type == "cuda" or self.spec.half) and not is_light(module)
         dtype = half_type(device) if half else torch.float32
         fold_norms(module)
         if device.type == "cpu" and AVAILABLE:

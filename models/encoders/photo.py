@@ -11,10 +11,10 @@ from torch import Tensor
 
 from vistaray.models.devices import gpu_precision, send
 from vistaray.models.encoders.compiling import CompiledIfItPays
-from vistaray.models.encoders.frozen import Frozen, WeightsUnset, is_light
+from vistaray.models.encoders.frozen import Frozen, WeightsUnset, feature_key, is_light, weights_of
+from vistaray.models.encoders.specs import REGIONS, WHOLE, PhotoSpec
 from vistaray.models.errors import InputError, suggest
 
-WHOLE, REGIONS = "whole", "regions"
 # DINOv2 ships at 518 pixels, which costs thirteen times as much.
 DINOV2_SIZE = 168
 PIXELS_PER_BATCH = {"cpu": 8 * 168**2, "cuda": 256 * 168**2}
@@ -48,7 +48,7 @@ def _features(model: Any, grid: Tensor, outputs: Sequence[str]) -> dict[str, Ten
 
 def download_backbone(
     name: str, size: int | None, half: bool = False, pretrained: bool = True
-) -> Frozen:
+) -> Frozen[PhotoSpec]:
     import timm
 
     name = name.removeprefix("timm/")
@@ -71,33 +71,37 @@ def download_backbone(
     shapes = {output: list(value.shape[1:]) for output, value in probe.items()}
     identity = {key: settings[key] for key in ("architecture", "mean", "std")}
     identity |= {"size": size, "half": half and not is_light(model)}
-    return Frozen.of(model, {"name": name, "shapes": shapes}, identity)
+    weights = weights_of(model)
+    key = feature_key(weights, identity)
+    return Frozen(PhotoSpec(name=name, key=key, shapes=shapes, **identity), weights)
 
 
-def no_backbone(output: str, shape: Sequence[int]) -> Frozen:
+def no_backbone(output: str, shape: Sequence[int]) -> Frozen[PhotoSpec]:
     """Stands in for the unknown network that made a user's `.npy` features."""
     key = "x".join(map(str, shape))
-    return Frozen({"name": "ready-made", "key": key, "size": 0, "shapes": {output: [*shape]}}, {})
+    return Frozen(PhotoSpec("ready-made", key, size=0, shapes={output: [*shape]}), {})
 
 
 class PhotoEncoder:
-    def __init__(self, frozen: Frozen, outputs: Sequence[str], device: torch.device) -> None:
-        spec = frozen.spec
+    def __init__(
+        self, frozen: Frozen[PhotoSpec], outputs: Sequence[str], device: torch.device
+    ) -> None:
+        self.spec = spec = frozen.spec
         self.outputs, self.device = outputs, device
-        if not spec["size"]:
+        if not spec.size:
             return
         with WeightsUnset():
-            self.model = _create(spec["architecture"], spec["size"], pretrained=False)
+            self.model = _create(spec.architecture, spec.size, pretrained=False)
         # A power of two, so that it divides a chunk of photos.
         pixels = PIXELS_PER_BATCH[device.type] * (4 if is_light(self.model) else 1)
-        self.batch = 2 ** round(math.log2(min(max(pixels / spec["size"] ** 2, 1), 256)))
+        self.batch = 2 ** round(math.log2(min(max(pixels / spec.size**2, 1), 256)))
         self.dtype = frozen.load_into(self.model, device)
         self.model.to(memory_format=torch.channels_last)
         self.trunk = self.model.forward_features
         if device.type == "cuda":
             self.trunk = CompiledIfItPays(self.trunk, self.batch)
         mean, std = (
-            torch.tensor(spec[key], device=device).view(3, 1, 1) for key in ("mean", "std")
+            torch.tensor(values, device=device).view(3, 1, 1) for values in (spec.mean, spec.std)
         )
         self.scale, self.shift = 1 / (255 * std), -mean / std
 

@@ -9,7 +9,8 @@ import torch
 from torch import Tensor
 
 from vistaray.models.devices import gpu_precision, send
-from vistaray.models.encoders.frozen import Frozen
+from vistaray.models.encoders.frozen import Frozen, feature_key, weights_of
+from vistaray.models.encoders.specs import SENTENCES, TextSpec
 from vistaray.models.errors import InputError
 from vistaray.models.ragged import Ragged
 
@@ -17,7 +18,7 @@ TOKENS_PER_BATCH = {"cpu": 1024, "cuda": 32768}
 PADDING_ALLOWED = {"cpu": 48, "cuda": 4096}  # about what one more call costs, in tokens
 
 
-def download_text_encoder(name: str, max_tokens: int, half: bool = False) -> Frozen:
+def download_text_encoder(name: str, max_tokens: int, half: bool = False) -> Frozen[TextSpec]:
     from transformers import AutoModel, AutoTokenizer
     from transformers.utils import logging
 
@@ -38,8 +39,10 @@ def download_text_encoder(name: str, max_tokens: int, half: bool = False) -> Fro
         model.pooler = None  # unused, and random where the checkpoint has none
     settings = json.loads(model.config.to_json_string(use_diff=False))
     settings.pop("_name_or_path", None)
-    spec = {"name": name, "transformer": settings, "width": 2 * model.config.hidden_size}
-    return Frozen.of(model, spec, {"tokenizer": tokenizer.to_str(), "half": half})
+    weights = weights_of(model)
+    key = feature_key(weights, {"tokenizer": tokenizer.to_str(), "half": half})
+    width = 2 * model.config.hidden_size
+    return Frozen(TextSpec(name, key, width, settings, tokenizer.to_str(), half), weights)
 
 
 def build_transformer(settings: dict[str, Any]) -> Any:
@@ -87,10 +90,10 @@ def mean_states(transformer: Any, tokens: Ragged, device: torch.device) -> Tenso
 class Tokens:
     """An encoder's own tokeniser."""
 
-    def __init__(self, spec: dict[str, Any]) -> None:
+    def __init__(self, spec: TextSpec) -> None:
         from tokenizers import Tokenizer
 
-        self.tokenizer = Tokenizer.from_str(spec["tokenizer"])
+        self.tokenizer = Tokenizer.from_str(spec.tokenizer)
 
     def __call__(self, sentences: Sequence[str]) -> Ragged:
         return Ragged.of(item.ids or [0] for item in self.tokenizer.encode_batch_fast(sentences))
@@ -102,13 +105,15 @@ class Tokens:
 
 
 class TextEncoder:
-    def __init__(self, frozen: Frozen, device: torch.device) -> None:
-        self.device, self.tokens = device, Tokens(frozen.spec)
-        self.transformer = build_transformer(frozen.spec["transformer"])
+    def __init__(self, frozen: Frozen[TextSpec], device: torch.device) -> None:
+        self.spec = frozen.spec
+        self.device = device
+        self.tokens = Tokens(frozen.spec)
+        self.transformer = build_transformer(frozen.spec.transformer)
         self.dtype = frozen.load_into(self.transformer, device)
 
     @torch.inference_mode()
-    def __call__(self, sentences: Sequence[str]) -> np.ndarray:
+    def __call__(self, sentences: Sequence[str]) -> dict[str, np.ndarray]:
         with gpu_precision(self.device, self.dtype):
             states = mean_states(self.transformer, self.tokens(sentences), self.device)
-        return states.half().cpu().numpy()
+        return {SENTENCES: states.half().cpu().numpy()}

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Any, ClassVar, Literal
 
 from vistaray.models.config import MOBILENET, VGG16, Config, within
+from vistaray.models.errors import InputError
 
 E5_SMALL = "intfloat/e5-small-v2"
 
@@ -75,3 +76,11 @@ class VistaNetConfig(Config):
     ordinal: bool = True
     balance: float = within(0.25, ge=0, le=1)
     calibrate: bool = True
+
+    def check(self) -> None:
+        if self.glove and self.reader != "words":
+            raise InputError("Setting glove is for the GRU over words. Add --preset paper.")
+        if self.reader != "words" and not self.text_encoders:
+            raise InputError("Setting text_encoders needs at least one name.")
+        if self.reader == "tuned" and len(self.text_encoders) > 1:
+            raise InputError("Setting reader=tuned takes one name in text_encoders.")

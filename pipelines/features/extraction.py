@@ -11,10 +11,9 @@ import torch
 
 from vistaray.models.encoders.frozen import Frozen
 from vistaray.models.encoders.photo import PhotoEncoder
+from vistaray.models.encoders.specs import SENTENCES
 from vistaray.models.encoders.text import TextEncoder
 from vistaray.pipelines import storage
-from vistaray.pipelines.cluster import Cluster
-from vistaray.pipelines.console import Bar
 from vistaray.pipelines.features import gpu_decoding
 from vistaray.pipelines.features.manifest import remember, remembered_keys, survey
 from vistaray.pipelines.features.pool import Step, run_here, run_on_ray
@@ -23,6 +22,8 @@ from vistaray.pipelines.features.store import Column, as_keys, find
 from vistaray.pipelines.inputs import photos
 from vistaray.pipelines.inputs.photos import Decoder, Failures, UnreadableError
 from vistaray.pipelines.inputs.tables import Reading
+from vistaray.pipelines.runtime.cluster import Cluster
+from vistaray.pipelines.runtime.console import Bar
 
 # Up to this much work is done in the driver, in less time than an actor pool takes to start.
 FEW_PHOTOS, FEW_SENTENCES = 200, 2000
@@ -146,7 +147,7 @@ def _sentence_step(encoders: Sequence[tuple[Frozen, Column]], device: torch.devi
     def step(chunk: pa.Table) -> pa.Table:
         keys, sentences = as_keys(chunk["key"].to_pylist()), chunk["sentence"].to_pylist()
         for encoder, column in loaded:
-            column.add(keys, encoder(sentences))
+            column.add(keys, encoder(sentences)[SENTENCES])
         return chunk.select(["key"])
 
     return step
@@ -157,7 +158,7 @@ def encode_sentences(
 ) -> list[Selection]:
     """For each encoder, the stored features of these distinct sentences."""
     keys = as_keys(map(storage.digest, sentences))
-    columns = [Column.of(store, frozen.spec, "sentences") for frozen in encoders]
+    columns = [Column.of(store, frozen.spec, SENTENCES) for frozen in encoders]
     lacking = np.array([~find(column.keys(), keys)[0] for column in columns], bool)
     for column in columns:
         column.mark_used()
@@ -170,7 +171,7 @@ def encode_sentences(
         with Bar("Encoding text", len(todo), "sentences") as bar:
             for done in run(chunks, partial(_sentence_step, needed)):
                 bar.advance(len(done))
-    widths = [frozen.spec["width"] for frozen in encoders]
+    widths = [frozen.spec.width for frozen in encoders]
     return [
         Selection(column, keys, (width,)) for column, width in zip(columns, widths, strict=True)
     ]

@@ -10,11 +10,12 @@ from PIL import ExifTags, Image
 from vistaray.models.devices import best_device, seconds
 from vistaray.models.encoders.frozen import Frozen
 from vistaray.models.encoders.jpeg import decode_jpegs
-from vistaray.models.encoders.photo import WHOLE, PhotoEncoder
-from vistaray.pipelines.cluster import Cluster
-from vistaray.pipelines.console import note
+from vistaray.models.encoders.photo import PhotoEncoder
+from vistaray.models.encoders.specs import WHOLE
 from vistaray.pipelines.inputs import photos
 from vistaray.pipelines.inputs.photos import Decoder, UnreadableError
+from vistaray.pipelines.runtime.cluster import Cluster
+from vistaray.pipelines.runtime.console import note
 
 FEWEST_PHOTOS = 50_000  # for a trial to be worth its seconds
 TRIAL_PHOTOS = 128
@@ -49,7 +50,7 @@ def trial(addresses: Sequence[str], backbone: Frozen, cores: float, allow_privat
     files = [data for data in fetched if isinstance(data, bytes) and is_plain_jpeg(data)]
     if 2 * len(files) <= len(addresses):
         return False
-    device, decoder = best_device(), Decoder(backbone.spec["size"], None)
+    device, decoder = best_device(), Decoder(backbone.spec.size, None)
     try:
         pixels, expected = decode_jpegs(files, decoder.size, device), [*map(decoder, files)]
     except (RuntimeError, OSError, UnreadableError):  # a damaged file, or no nvJPEG for this card
@@ -64,7 +65,7 @@ def trial(addresses: Sequence[str], backbone: Frozen, cores: float, allow_privat
 def gpus_win(
     cluster: Cluster, addresses: Sequence[str], backbone: Frozen, allow_private: bool
 ) -> bool:
-    if len(addresses) < FEWEST_PHOTOS or not backbone.spec["size"]:
+    if len(addresses) < FEWEST_PHOTOS or not backbone.spec.size:
         return False
     if not (capacity := cluster.start()).gpus:
         return False

@@ -7,9 +7,9 @@ import pyarrow as pa
 import torch
 
 from vistaray.models.devices import best_device
-from vistaray.pipelines.capacity import Capacity
-from vistaray.pipelines.cluster import Cluster, unwrapped_errors
-from vistaray.pipelines.process import collect_seldom, hush
+from vistaray.pipelines.runtime.capacity import Capacity
+from vistaray.pipelines.runtime.cluster import Cluster, unwrapped_errors
+from vistaray.pipelines.runtime.process import collect_seldom, quiet_libraries
 
 Step = Callable[[pa.Table], pa.Table]
 Factory = Callable[[torch.device], Step]
@@ -48,7 +48,7 @@ def run_on_ray(
     import ray
     import ray.data
 
-    hush()
+    quiet_libraries()
     context = ray.data.DataContext.get_current().copy()
     context.enable_progress_bars = context.print_on_execution_start = False
     context.execution_options.preserve_order = ordered

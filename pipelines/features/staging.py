@@ -1,8 +1,6 @@
 """A table's features, copied once to each training node and mapped into memory."""
 
 import os
-import shutil
-import tempfile
 from dataclasses import dataclass
 
 import numpy as np
@@ -10,14 +8,6 @@ import numpy as np
 from vistaray.models.errors import VistarayError
 from vistaray.pipelines import storage
 from vistaray.pipelines.features.store import Column
-
-
-def staging_folder(job: str) -> str:
-    return f"{tempfile.gettempdir()}/vistaray-{os.getuid()}-{job}"
-
-
-def unstage(job: str) -> None:
-    shutil.rmtree(staging_folder(job), ignore_errors=True)
 
 
 @dataclass(frozen=True)

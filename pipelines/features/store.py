@@ -11,11 +11,11 @@ import uuid
 from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
+from vistaray.models.encoders.specs import Spec
 from vistaray.models.errors import VistarayError
 from vistaray.pipelines import storage
 
@@ -40,10 +40,11 @@ class Column:
     folder: str
 
     @classmethod
-    def of(cls, store: str, spec: dict[str, Any], output: str) -> "Column":
+    def of(cls, store: str, spec: Spec, output: str) -> "Column":
         """One output of one encoder, whose key covers its weights and preprocessing."""
-        name = re.sub(r"[^\w.-]+", "-", spec.get("architecture") or spec["name"].split("/")[-1])
-        return cls(f"{store}/features/{FORMAT}/{name}-{spec['key']}-{output}")
+        name = getattr(spec, "architecture", "") or spec.name.split("/")[-1]
+        name = re.sub(r"[^\w.-]+", "-", name)
+        return cls(f"{store}/features/{FORMAT}/{name}-{spec.key}-{output}")
 
     @classmethod
     def manifest(cls, store: str) -> "Column":

@@ -5,15 +5,16 @@ from typing import Any
 
 from vistaray.models.config import NO_BACKBONE, Config
 from vistaray.models.encoders.frozen import Frozen
-from vistaray.models.encoders.photo import REGIONS, WHOLE, download_backbone, no_backbone
+from vistaray.models.encoders.photo import download_backbone, no_backbone
+from vistaray.models.encoders.specs import REGIONS, WHOLE
 from vistaray.models.errors import InputError
 from vistaray.pipelines import storage
-from vistaray.pipelines.cluster import Cluster
-from vistaray.pipelines.console import Stopwatch
 from vistaray.pipelines.features.extraction import encode_photos
 from vistaray.pipelines.inputs import photos
 from vistaray.pipelines.inputs.records import Columns
 from vistaray.pipelines.inputs.tables import Reading, stream_rows, table_name
+from vistaray.pipelines.runtime.cluster import Cluster
+from vistaray.pipelines.runtime.console import Stopwatch
 
 
 def choose_backbone(
@@ -60,5 +61,5 @@ def extract_table(
     with watch.stage("load"):
         backbone = choose_backbone(config, addresses, outputs[0], reading)
     with Cluster(store) as cluster, watch.stage("extract"):
-        outputs = [output for output in outputs if output in backbone.spec["shapes"]]
+        outputs = [output for output in outputs if output in backbone.spec.shapes]
         return encode_photos(addresses, backbone, outputs, store, cluster, reading).counts

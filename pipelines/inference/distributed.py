@@ -7,13 +7,12 @@ from functools import partial
 import pyarrow as pa
 import torch
 
-from vistaray.pipelines.bundle import Bundle
-from vistaray.pipelines.cluster import Cluster
 from vistaray.pipelines.features.pool import Step, run_on_ray
-from vistaray.pipelines.inference.predictor import Answers, Loaded, Loader, Predictor, predictor_for
-from vistaray.pipelines.inference.stream import batched
 from vistaray.pipelines.inputs.tables import Row
-from vistaray.pipelines.process import as_guest
+from vistaray.pipelines.recipes.bundle import Bundle
+from vistaray.pipelines.recipes.predictor import Answers, Loaded, Loader, Predictor, batched
+from vistaray.pipelines.runtime.cluster import Cluster
+from vistaray.pipelines.runtime.process import as_guest
 
 # Ray Data is given this much of the table at a time, which bounds memory however long it is.
 WINDOW_ROWS = 100_000
@@ -34,7 +33,7 @@ def _feed(loader: Loader, table: pa.Table) -> pa.Table:
 
 
 def _step(bundle: Bundle, allow_private: bool, device: torch.device) -> Step:
-    predictor = predictor_for(bundle, device, allow_private)
+    predictor = bundle.predictor(device, allow_private)
 
     def answer(rows: list[Row], loaded: Loaded) -> Answers:
         parts = [predictor.answer(some, loaded) for some in batched(rows, predictor.chunk)]

@@ -8,37 +8,42 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import pandas as pd
+import pyarrow as pa
 from mlflow.exceptions import MlflowException
 from mlflow.models import ModelSignature
 from mlflow.types.schema import AnyType, Array, ColSpec, DataType, Map, Schema
 
-from vistaray.models.devices import best_device
+from vistaray.models.devices import CPU, best_device
 from vistaray.models.errors import InputError
-from vistaray.pipelines.bundle import Bundle
-from vistaray.pipelines.inference.predictor import Answers, predictor_for
-from vistaray.pipelines.inference.stream import batched
+from vistaray.pipelines.inference.saved import read_bundle
 from vistaray.pipelines.inputs import cells
-from vistaray.pipelines.inputs.records import Columns
-from vistaray.pipelines.inputs.tables import Row, stream_rows
+from vistaray.pipelines.inputs.tables import Reading, Row, stream_rows
+from vistaray.pipelines.recipes.bundle import Bundle
+from vistaray.pipelines.recipes.predictor import Answers, batched
 
 MAX_ROWS = 1000
 MAX_PHOTO_BYTES = 100_000_000  # in a whole request
-INPUTS = {"vistanet": ("text", "photos"), "dman": ("photo", "tags")}
 
 
-def signature(model: str) -> ModelSignature:
+def _served_type(kind: pa.DataType) -> Any:
+    if pa.types.is_string(kind):
+        return DataType.string
+    if pa.types.is_floating(kind):
+        return DataType.double
+    if pa.types.is_list(kind):
+        return Array(_served_type(kind.value_type))
+    return Map(DataType.double)  # scores by name
+
+
+def signature(bundle: Bundle) -> ModelSignature:
     """Lists are `AnyType` so that they can also come as delimited text, as in CSV."""
-    needed, listed = INPUTS[model]
-    text, scores = DataType.string, Map(DataType.double)
-    inputs = [ColSpec(text, needed), ColSpec(AnyType(), listed, False), ColSpec(text, "id", False)]
-    outputs = [ColSpec(text, "label"), ColSpec(scores, "probabilities")]
-    if model == "dman":
-        outputs = [
-            ColSpec(Array(DataType.double), "embedding"),
-            ColSpec(scores, "tags"),
-            ColSpec(scores, "labels"),
-        ]
-    return ModelSignature(Schema([*inputs]), Schema([ColSpec(text, "id"), *outputs]))
+    roles = bundle.recipe.roles
+    inputs = [ColSpec(DataType.string, roles.needed)]
+    inputs += [ColSpec(AnyType(), role, required=False) for role in roles.more_inputs]
+    inputs.append(ColSpec(DataType.string, "id", required=False))
+    columns = [column for column in bundle.predictor(CPU).schema() if column.name != "note"]
+    outputs = [ColSpec(_served_type(column.type), column.name) for column in columns]
+    return ModelSignature(Schema([*inputs]), Schema([*outputs]))
 
 
 def _decoded(cell: Any) -> tuple[bytes, ...]:
@@ -62,9 +67,9 @@ def _decoded(cell: Any) -> tuple[bytes, ...]:
 
 class Served:
     def __init__(self, bundle: Bundle) -> None:
-        self.predictor = predictor_for(bundle, best_device())
-        self.needed, listed = INPUTS[bundle.config.model]
-        self.columns = Columns((self.needed,), (listed, "id"))
+        self.predictor = bundle.predictor(best_device())
+        self.needed = bundle.recipe.roles.needed
+        self.columns = bundle.recipe.roles.to_predict(Reading())
         self.photo_field = "photo" if self.needed == "photo" else "photos"
         # Each thread that runs torch gets its own OpenMP team, and with more than one team they all
         # slow down. So the server's threads hand their rows to this one.
@@ -126,7 +131,7 @@ def _accept_every_shape(server: Any, ours: Schema) -> None:
 
 
 def _load_pyfunc(folder: str) -> Served:
-    bundle = Bundle.load(folder)
+    bundle = read_bundle(folder)
     if server := sys.modules.get("mlflow.pyfunc.scoring_server"):
-        _accept_every_shape(server, signature(bundle.config.model).inputs)
+        _accept_every_shape(server, signature(bundle).inputs)
     return Served(bundle)

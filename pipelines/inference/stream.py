@@ -1,21 +1,13 @@
 """A model's answers for a whole table, in order: here, or on Ray Data if it is large."""
 
 from collections.abc import Callable, Generator, Iterable, Iterator
-from itertools import islice
-from typing import TypeVar
 
-from vistaray.pipelines.console import Bar
-from vistaray.pipelines.inference.predictor import Answers, Predictor
 from vistaray.pipelines.inputs.photos import Failures
 from vistaray.pipelines.inputs.tables import Reading, Row
+from vistaray.pipelines.recipes.predictor import Answers, Predictor, batched
+from vistaray.pipelines.runtime.console import Bar
 
 RAY_ABOVE_ROWS = 2000
-T = TypeVar("T")
-
-
-def batched(items: Iterable[T], size: int) -> Iterator[list[T]]:
-    iterator = iter(items)
-    return iter(lambda: list(islice(iterator, size)), [])
 
 
 def answers_for(

@@ -4,21 +4,22 @@ import csv
 import io
 import os
 import stat
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import lru_cache
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import numpy as np
 import pillow_heif
 from PIL import Image, ImageCms, ImageOps
 
+from vistaray.models.encoders.specs import PhotoSpec
 from vistaray.models.errors import InputError
 from vistaray.pipelines import storage
-from vistaray.pipelines.console import note
 from vistaray.pipelines.inputs import web
-from vistaray.pipelines.outputs import spreadsheet_safe
+from vistaray.pipelines.runtime.console import note
+from vistaray.pipelines.storage.outputs import spreadsheet_safe
 
 MAX_BYTES = 100_000_000
 MAX_PIXELS = 150_000_000
@@ -140,9 +141,9 @@ class Decoder:
     feature_shape: tuple[int, ...] | None  # None if a ready-made feature would not be enough
 
     @classmethod
-    def of(cls, backbone: Mapping[str, Any], outputs: Sequence[str]) -> "Decoder":
-        shape = tuple(backbone["shapes"][outputs[0]]) if len(outputs) == 1 else None
-        return cls(backbone["size"], shape)
+    def of(cls, backbone: PhotoSpec, outputs: Sequence[str]) -> "Decoder":
+        shape = tuple(backbone.shapes[outputs[0]]) if len(outputs) == 1 else None
+        return cls(backbone.size, shape)
 
     def __call__(self, data: bytes) -> np.ndarray:
         if data.startswith(NPY_MAGIC):

@@ -3,18 +3,16 @@
 import dataclasses
 import os
 from collections.abc import Iterable, Mapping
-from typing import Any
+from typing import Any, TypeVar
 
 import yaml
 from pydantic import TypeAdapter, ValidationError
 
 from vistaray.models.config import Config
-from vistaray.models.dman.config import DmanConfig
 from vistaray.models.errors import InputError, suggest
-from vistaray.models.vistanet.config import VistaNetConfig
 from vistaray.pipelines import storage
 
-CONFIGS: dict[str, type[Config]] = {"vistanet": VistaNetConfig, "dman": DmanConfig}
+ConfigT = TypeVar("ConfigT", bound=Config)
 
 
 def pairs(given: Mapping[str, Any] | Iterable[str] | None, option: str) -> dict[str, Any]:
@@ -41,50 +39,44 @@ def read_yaml(source: str | os.PathLike[str] | Mapping[str, Any], option: str) -
     return content or {}
 
 
-def _typed(key: str, value: Any) -> Any:
+def _typed(value: Any, is_list: bool) -> Any:
     """Pydantic converts strings to numbers and flags; these are the forms it does not know."""
     if isinstance(value, os.PathLike):
         return os.fspath(value)
-    if isinstance(value, str) and key == "text_encoders":
+    if isinstance(value, str) and is_list:
         return [name.strip(" '\"") for name in value.strip("[]").split(",") if name.strip()]
     return None if value in ("null", "None", "") else value
 
 
-def build_config(model: str, values: Mapping[str, Any]) -> Any:
-    kind = CONFIGS[model]
-    known = [field.name for field in dataclasses.fields(kind)]
+def build_config(kind: type[ConfigT], values: Mapping[str, Any]) -> ConfigT:
+    known = {field.name: field.default for field in dataclasses.fields(kind)}
     for key in values:
         if key not in known:
-            raise InputError(f"{model} has no setting {key!r}. {suggest(str(key), known)}")
+            raise InputError(f"{kind.model} has no setting {key!r}. {suggest(str(key), known)}")
+    typed = {key: _typed(value, isinstance(known[key], tuple)) for key, value in values.items()}
     try:
-        config = TypeAdapter(kind).validate_python({k: _typed(k, v) for k, v in values.items()})
+        config = TypeAdapter(kind).validate_python(typed)
     except ValidationError as error:
         first = error.errors()[0]
         raise InputError(f"Setting {first['loc'][0]}={first['input']}: {first['msg']}.") from None
     if config.metric not in kind.metrics:
         raise InputError(f"Setting metric={config.metric}: {suggest(config.metric, kind.metrics)}")
-    if isinstance(config, VistaNetConfig):
-        if config.glove and config.reader != "words":
-            raise InputError("Setting glove is for the GRU over words. Add --preset paper.")
-        if config.reader != "words" and not config.text_encoders:
-            raise InputError("Setting text_encoders needs at least one name.")
-        if config.reader == "tuned" and len(config.text_encoders) > 1:
-            raise InputError("Setting reader=tuned takes one name in text_encoders.")
+    config.check()
     return config
 
 
-def resolve_config(model: str, preset: str, file: Any = None, overrides: Any = None) -> Config:
-    if model not in CONFIGS:
-        raise InputError(f"There is no model {model!r}. {suggest(model, CONFIGS)}")
-    presets = CONFIGS[model].presets
+def resolve_config(
+    kind: type[ConfigT], preset: str, file: Any = None, overrides: Any = None
+) -> ConfigT:
+    presets = kind.presets
     if preset not in presets:
         raise InputError(f"There is no --preset {preset!r}. {suggest(preset, presets)}")
     from_file = {} if file is None else read_yaml(file, "--config")
-    return build_config(model, presets[preset] | from_file | pairs(overrides, "--set"))
+    return build_config(kind, presets[preset] | from_file | pairs(overrides, "--set"))
 
 
-def changed(config: Config, values: Mapping[str, Any]) -> Any:
-    return build_config(config.model, dataclasses.asdict(config) | dict(values))
+def changed(config: ConfigT, values: Mapping[str, Any]) -> ConfigT:
+    return build_config(type(config), dataclasses.asdict(config) | dict(values))
 
 
 def as_yaml(config: Config) -> str:

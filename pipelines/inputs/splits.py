@@ -5,8 +5,8 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from vistaray.models.errors import InputError
-from vistaray.pipelines.console import note
 from vistaray.pipelines.inputs.tables import Row
+from vistaray.pipelines.runtime.console import note
 from vistaray.pipelines.storage import digest
 
 NAMES = ("train", "valid", "test")
@@ -60,6 +60,13 @@ def assign(rows: Sequence[Row], keys: Mapping[str, str]) -> np.ndarray:
             chosen = free & (hashes == hashes[free].min())
         splits[chosen] = name
     return splits
+
+
+def training_rows(rows: Sequence[Row], splits: np.ndarray | None = None) -> list[Row]:
+    """Without `splits`, as far as can be told before any photo is read."""
+    if splits is None:
+        splits = assign(rows, {photo: photo for row in rows for photo in row.photos})
+    return [row for row, side in zip(rows, splits, strict=True) if side == "train"]
 
 
 def leaks(rows: Sequence[Row], splits: np.ndarray, keys: Mapping[str, str]) -> dict[str, int]:

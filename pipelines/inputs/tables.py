@@ -14,11 +14,6 @@ from vistaray.pipelines.inputs.records import COMPRESSION, Columns, is_path, rec
 
 ROLES = ("id", "text", "label", "photos", "group", "split", "photo", "tags", "labels")
 LINK_ROLES = ("source", "target")
-# For each model: the input it cannot do without, what it learns to predict, and the rest.
-MODEL_ROLES = {
-    "vistanet": ("text", "label", ("id", "photos", "split", "group")),
-    "dman": ("photo", "tags", ("id", "labels", "split")),
-}
 
 
 @dataclass(slots=True)
@@ -48,6 +43,40 @@ class Reading:
                 raise InputError(f"--column {role}: there is no such role. {suggest(role, known)}")
         if not 0 <= self.max_unreadable <= 1:
             raise InputError("--max-unreadable is a share of the photos, from 0 to 1.")
+
+
+@dataclass(frozen=True)
+class Roles:
+    """The columns that one kind of model reads."""
+
+    needed: str  # the input that it cannot do without
+    more_inputs: tuple[str, ...]
+    target: str  # what it learns to predict
+    others: tuple[str, ...]  # read only to train and to score
+    shown: tuple[str, ...] = ()  # those of them that its page shows
+
+    def to_train(self, reading: Reading, link_by: str | None = None) -> Columns:
+        required = [self.needed, self.target]
+        names = dict(reading.columns)
+        if link_by:
+            required.append("group")
+            names["group"] = link_by
+        return self._columns(required, [*self.more_inputs, *self.others], names)
+
+    def to_score(self, reading: Reading) -> Columns:
+        """A target that is also an input, as tags are, may be absent."""
+        if self.target not in self.more_inputs:
+            return self.to_train(reading)
+        return self._columns([self.needed], [*self.more_inputs, *self.others], reading.columns)
+
+    def to_predict(self, reading: Reading, also: Sequence[str] = ()) -> Columns:
+        """Prediction reads no other column, so a fault in one does not stop it."""
+        return self._columns([self.needed], [*self.more_inputs, *also], reading.columns)
+
+    @staticmethod
+    def _columns(required: list[str], optional: list[str], names: Mapping[str, str]) -> Columns:
+        optional = [role for role in ("id", *optional) if role not in required]
+        return Columns(required, optional, names)
 
 
 def table_name(source: Any) -> str:
@@ -110,16 +139,6 @@ def stream_rows(
             )
         row.id = row.id or str(number)
         yield row
-
-
-def columns_for(
-    model: str, reading: Reading, training: bool, link_by: str | None = None
-) -> Columns:
-    needed, target, rest = MODEL_ROLES[model]
-    required, optional = ((needed, target), rest) if training else ((needed,), (target, *rest))
-    if link_by:
-        return Columns((*required, "group"), optional, {**reading.columns, "group": link_by})
-    return Columns(required, optional, reading.columns)
 
 
 def read_rows(source: Any, columns: Columns, encoding: str | None = None) -> list[Row]:

@@ -8,8 +8,8 @@ import numpy as np
 
 from vistaray.models.errors import InputError
 from vistaray.models.ragged import Ragged
-from vistaray.pipelines.console import note
 from vistaray.pipelines.inputs.tables import Row, are_numbers, label_names
+from vistaray.pipelines.runtime.console import note
 
 MAX_CLASSES = 1000
 NO_NUMBER = {"na", "n/a", "nan", "null", "none", "-", "?"}

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-from jinja2 import Environment, PackageLoader, StrictUndefined
+from jinja2 import ChoiceLoader, Environment, PackageLoader, StrictUndefined
 from PIL import Image
 
 from vistaray.pipelines import storage
@@ -49,9 +49,10 @@ def heat_map(weights: np.ndarray) -> str:
     return _data_uri(Image.fromarray((dark + level * (bright - dark)).astype(np.uint8)), "png")
 
 
-def render(template: str, **values: Any) -> bytes:
+def render(package: str, template: str, **values: Any) -> bytes:
+    """The template is in `package`'s own `templates` folder, and may extend `base.html`."""
     pages = Environment(
-        loader=PackageLoader(__package__),
+        loader=ChoiceLoader([PackageLoader(package), PackageLoader(__package__)]),
         autoescape=True,
         undefined=StrictUndefined,
         trim_blocks=True,

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager, suppress
 
 from vistaray.pipelines import storage
-from vistaray.pipelines.claims import TakenError, claimed
+from vistaray.pipelines.storage.claims import TakenError, claimed
 
 
 def _fetch(remote: str, copy: str) -> str | None:

@@ -8,11 +8,15 @@ from contextlib import contextmanager
 from importlib.metadata import version
 from typing import Any
 
+from vistaray.models.devices import best_device
 from vistaray.models.errors import InputError
 from vistaray.pipelines import storage
-from vistaray.pipelines.bundle import Bundle
+from vistaray.pipelines.inference.saved import read_bundle, write_bundle
+from vistaray.pipelines.inputs.tables import Reading
+from vistaray.pipelines.recipes.bundle import Bundle
+from vistaray.pipelines.recipes.predictor import Predictor
 from vistaray.pipelines.registry.tracking import Run, Tracker, TrackingError
-from vistaray.pipelines.release import PACKAGE
+from vistaray.pipelines.runtime.release import PACKAGE
 
 # What loading and predicting import. Ray is not among them.
 SERVING_PACKAGES = (
@@ -40,10 +44,10 @@ def save_model(bundle: Bundle, folder: str) -> None:
         folder,
         loader_module=serving.__name__,
         code_paths=[str(PACKAGE)],
-        signature=serving.signature(bundle.config.model),
+        signature=serving.signature(bundle),
         pip_requirements=[f"{name}=={version(name).split('+')[0]}" for name in SERVING_PACKAGES],
     )
-    bundle.save(folder)
+    write_bundle(bundle, folder)
 
 
 def _versions(client: Any, name: str) -> list[Any]:
@@ -131,7 +135,11 @@ def model_folder(model: str | os.PathLike[str], store: str) -> Iterator[str]:
 
 def load_bundle(model: str | os.PathLike[str], store: str) -> Bundle:
     with model_folder(model, store) as folder:
-        return Bundle.load(folder)
+        return read_bundle(folder)
+
+
+def open_model(model: str | os.PathLike[str], store: str, reading: Reading) -> Predictor:
+    return load_bundle(model, store).predictor(best_device(), reading.allow_private_urls)
 
 
 def champion_of(name: str, tracker: Tracker) -> str | None:
@@ -140,7 +148,7 @@ def champion_of(name: str, tracker: Tracker) -> str | None:
     return None if number is None else str(number)
 
 
-def crown(name: str, number: str, tracker: Tracker) -> None:
+def make_champion(name: str, number: str, tracker: Tracker) -> None:
     """Make a version champion. The one it replaces becomes `previous`, for rolling back."""
     with tracker.client() as client:
         aliases = {

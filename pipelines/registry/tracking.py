@@ -13,9 +13,9 @@ from filelock import FileLock
 
 from vistaray.models.errors import VistarayError
 from vistaray.pipelines import storage
-from vistaray.pipelines.console import note
-from vistaray.pipelines.process import environment, hush
 from vistaray.pipelines.registry.database import borrowed
+from vistaray.pipelines.runtime.console import note
+from vistaray.pipelines.runtime.process import environment, quiet_libraries
 
 EXPERIMENT = "vistaray"
 
@@ -48,7 +48,7 @@ class Tracker:
         from mlflow import MlflowClient
         from mlflow.exceptions import MlflowException
 
-        hush()
+        quiet_libraries()
         try:
             with ExitStack() as stack:
                 if self.file != self.database:

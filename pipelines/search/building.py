@@ -10,13 +10,14 @@ import pyarrow as pa
 from vistaray.models.devices import best_device
 from vistaray.models.errors import InputError
 from vistaray.pipelines import storage
-from vistaray.pipelines.bundle import Bundle
 from vistaray.pipelines.features.manifest import survey
-from vistaray.pipelines.inference.predictor import Answers, predictor_for
+from vistaray.pipelines.inference.saved import write_bundle
 from vistaray.pipelines.inference.stream import answers_for
 from vistaray.pipelines.inputs import photos, splits
 from vistaray.pipelines.inputs.photos import Failures
 from vistaray.pipelines.inputs.tables import Reading, Row, positions_by_id
+from vistaray.pipelines.recipes.bundle import Bundle
+from vistaray.pipelines.recipes.predictor import Answers
 from vistaray.pipelines.search.index import Index
 
 SEGMENT_ROWS = 32_768
@@ -43,7 +44,7 @@ def _open(folder: str, bundle: Bundle, uri: str) -> Index:
             )
         storage.write_bytes(f"{folder}/model/.index", b"")
         with tempfile.TemporaryDirectory(prefix="vistaray-") as scratch:
-            bundle.save(scratch)
+            write_bundle(bundle, scratch)
             storage.copy_folder(scratch, f"{folder}/model")
     return index
 
@@ -111,7 +112,7 @@ def add_photos(
         parts.clear()
         return len(done.rows)
 
-    predictor = predictor_for(bundle, best_device(), reading.allow_private_urls)
+    predictor = bundle.predictor(best_device(), reading.allow_private_urls)
     encoded, waiting = 0, []
     for answers in answers_for(predictor, lambda: todo, reading, folder):
         waiting.append(answers)

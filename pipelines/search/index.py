@@ -15,6 +15,7 @@ import numpy as np
 import pyarrow as pa
 
 from vistaray.models.errors import InputError, VistarayError, suggest
+from vistaray.models.vectors import unit
 from vistaray.pipelines import storage
 from vistaray.pipelines.inputs import cells
 from vistaray.pipelines.search import nearest
@@ -104,7 +105,7 @@ class Index:
 
     def by_embedding(self, embedding: np.ndarray, top: int) -> list[dict[str, Any]]:
         query, count = (
-            nearest.unit(embedding).astype(np.float32),
+            unit(embedding).astype(np.float32),
             top + len(self.manifest["replaced"]),
         )
         start, rest = self._uncovered
@@ -137,7 +138,7 @@ class Index:
             file.write_table(photos)
         logs = np.log(np.maximum(tags, 1e-30)).astype(np.float16)
         arrays = {
-            "embeddings": nearest.unit(embeddings).astype(np.float16),
+            "embeddings": unit(embeddings).astype(np.float16),
             "tags": np.ascontiguousarray(logs.T),
         }
         for kind, array in arrays.items():

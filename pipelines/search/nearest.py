@@ -10,10 +10,6 @@ WANTED_RECALL = 0.985
 SHORTLIST = 4  # times as many as were asked for are ranked again by their exact vectors
 
 
-def unit(vectors: np.ndarray) -> np.ndarray:
-    return vectors / np.maximum(np.linalg.norm(vectors, axis=-1, keepdims=True), 1e-12)
-
-
 def best(scores: np.ndarray, count: int) -> np.ndarray:
     """The places of the highest scores, highest first, and earliest first among equals."""
     if len(scores) > count:

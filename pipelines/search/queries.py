@@ -26,10 +26,9 @@ def open_index(folder: str) -> Index:
 @lru_cache(1)
 def _predictor(index: Index, allow_private: bool) -> Any:
     from vistaray.models.devices import best_device
-    from vistaray.pipelines.bundle import Bundle
-    from vistaray.pipelines.inference.predictor import predictor_for
+    from vistaray.pipelines.inference.saved import read_bundle
 
-    return predictor_for(Bundle.load(index.local("model")), best_device(), allow_private)
+    return read_bundle(index.local("model")).predictor(best_device(), allow_private)
 
 
 def by_photo(index: Index, photo: str, top: int, allow_private: bool) -> list[dict[str, Any]]:
@@ -43,6 +42,5 @@ def by_photo(index: Index, photo: str, top: int, allow_private: bool) -> list[di
 def results_page(
     index: Index, hits: list[dict[str, Any]], query: str, tags: Sequence[int], allow_private: bool
 ) -> bytes:
-    from vistaray.pipelines.pages.photo_page import search_page
-
-    return search_page(_predictor(index, allow_private), hits, query, tags)
+    predictor = _predictor(index, allow_private)
+    return predictor.bundle.recipe.search_page(predictor, hits, query, tags)

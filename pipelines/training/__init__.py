@@ -1,1 +1,1 @@
-"""From checked rows to trained weights: one run, a sweep or a comparison."""
+"""From checked rows to a registered model: a job, its launch, the loop and comparisons."""

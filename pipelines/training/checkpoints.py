@@ -11,7 +11,7 @@ from safetensors import SafetensorError, safe_open
 
 from vistaray.models.errors import VistarayError
 from vistaray.pipelines import storage
-from vistaray.pipelines.bundle import save_tensors
+from vistaray.pipelines.storage.tensors import save_tensors
 
 FORMAT = 1
 Tensors = dict[str, torch.Tensor]

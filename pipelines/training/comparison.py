@@ -10,41 +10,38 @@ from typing import Any
 import numpy as np
 import ray
 
+from vistaray.models.config import Config
 from vistaray.models.metrics import Scores
 from vistaray.pipelines import storage
-from vistaray.pipelines.cluster import unwrapped_errors
-from vistaray.pipelines.console import Bar, note
 from vistaray.pipelines.inputs.settings import changed
+from vistaray.pipelines.recipes.base import Recipe, Variant
+from vistaray.pipelines.runtime.cluster import unwrapped_errors
+from vistaray.pipelines.runtime.console import Bar
 from vistaray.pipelines.training.job import Job
 from vistaray.pipelines.training.launch import launch
-from vistaray.pipelines.training.variants import PLAIN, variants_for
-from vistaray.pipelines.training.worker import Plan, staged_data, succeeded, work
+from vistaray.pipelines.training.worker import Plan, succeeded, task_of, work
 
-DMAN_COLUMNS = (
-    *("micro_precision", "micro_recall", "micro_f1", "macro_precision", "macro_recall", "macro_f1"),
-    *("map", "p_at_10", "p_at_50", "p_at_10_distance", "p_at_50_distance", "link_auc"),
-)
 Key = tuple[str, int]  # a variant and a seed
 
 
-def _scores(plan: Plan, regression: bool) -> dict[str, Scores]:
-    if regression:
-        from vistaray.pipelines.training.plain import plain_scores
-
-        return plain_scores(staged_data(plan))
+def _scores(plan: Plan, variant: Variant) -> dict[str, Scores]:
+    if variant.control:
+        return variant.control(task_of(plan))
     return succeeded(work(plan)).scores
 
 
-def _run(job: Job, plans: dict[Key, Plan]) -> Iterator[tuple[Key, dict[str, Scores]]]:
+def _run(
+    job: Job, plans: dict[Key, Plan], variants: dict[str, Variant]
+) -> Iterator[tuple[Key, dict[str, Scores]]]:
     """One-worker runs go side by side as Ray tasks; runs with more take turns on Ray Train."""
     workers, calls = job.request.workers, {}
     for key, plan in plans.items():
-        regression = key[0] == PLAIN and plan.config.model == "vistanet"
-        if workers > 1 and not (regression or getattr(plan.config, "closed_form", False)):
+        variant = variants[key[0]]
+        if workers > 1 and variant.iterates:
             yield key, succeeded(launch(plan, workers, job.meet, lambda progress: None)).scores
         else:
             task = ray.remote(num_cpus=plan.share.cpus, num_gpus=plan.share.gpus)(_scores)
-            calls[task.remote(plan, regression)] = key
+            calls[task.remote(plan, variant)] = key
     try:
         while calls:
             (done,), _ = ray.wait(list(calls))
@@ -55,25 +52,29 @@ def _run(job: Job, plans: dict[Key, Plan]) -> Iterator[tuple[Key, dict[str, Scor
             ray.cancel(call, force=True)
 
 
+def _data_key(job: Job, config: Config) -> tuple[Any, ...]:
+    """The same for all variants that can share their prepared data."""
+    return tuple(getattr(config, name) for name in job.recipe.data_settings)
+
+
 def compare_variants(job: Job, seeds: int) -> dict[str, Any]:
     config, path = job.request.config, f"{job.folder}/scores.json"
-    variants = variants_for(config, job.prepared)
-    if config.model == "vistanet" and not job.prepared.bundle.backbone:
-        note("The variants that need photos are left out.")
+    variants = job.recipe.variants(config, job.prepared)
     keys = [(name, config.seed + offset) for name in variants for offset in range(seeds)]
     results = {(name, seed): scores for name, seed, scores in storage.read_json(path) or []}
     side_by_side = 1 if job.request.workers > 1 else min(len(keys), job.capacity.cpus)
     share = job.capacity.share(job.request.workers, job.share.gpus, side_by_side)
-    data, plans = {getattr(config, "hierarchy", True): job.data}, {}
+    data = {_data_key(job, config): job.data}
+    plans = {}
     for name, seed in (key for key in keys if key not in results):
-        variant = changed(config, variants[name] | {"seed": seed})
-        if (nested := getattr(variant, "hierarchy", True)) not in data:
-            data[nested] = job.shipped(job.prepare(variant))
-        plan = job.plan(variant, storage.digest(name, str(seed))[:8], share, test=True)
-        plans[name, seed] = dataclasses.replace(plan, data=data[nested])
+        varied = changed(config, variants[name].settings | {"seed": seed})
+        if _data_key(job, varied) not in data:
+            data[_data_key(job, varied)] = job.shipped(job.prepare(varied))
+        plan = job.plan(varied, storage.digest(name, str(seed))[:8], share, test=True)
+        plans[name, seed] = dataclasses.replace(plan, data=data[_data_key(job, varied)])
 
     with Bar("Comparing", len(keys), "runs") as bar:
-        for key, scores in _run(job, plans):
+        for key, scores in _run(job, plans, variants):
             results[key] = scores
             storage.write_json(path, [[*done, held] for done, held in results.items()])
             storage.remove(plans[key].folder)
@@ -83,11 +84,11 @@ def compare_variants(job: Job, seeds: int) -> dict[str, Any]:
     summary = {
         name: _summary([results[key][split] for key in keys if key[0] == name]) for name in variants
     }
-    table = _markdown(summary, config.model)
+    table = _markdown(summary, job.recipe)
     for name, seed in keys:
         tags = {"mlflow.parentRunId": job.run.id, "variant": name}
         with job.tracker.start(
-            f"{name}, seed {seed}", variants[name] | {"seed": seed}, tags
+            f"{name}, seed {seed}", variants[name].settings | {"seed": seed}, tags
         ).watched() as child:
             child.log_scores(results[name, seed], {})
     with tempfile.TemporaryDirectory(prefix="vistaray-") as folder:
@@ -104,19 +105,11 @@ def _summary(runs: list[Scores]) -> dict[str, dict[str, float]]:
     }
 
 
-def _markdown(summary: dict[str, dict[str, dict[str, float]]], model: str) -> str:
+def _markdown(summary: dict[str, dict[str, dict[str, float]]], recipe: Recipe) -> str:
     """Percentages, as mean ± standard deviation over seeds."""
-    scored = next(iter(summary.values()))
-    groups = [name for name in scored if name.startswith("accuracy/")]
-    columns = (
-        [*groups, "accuracy", "macro_f1"]
-        if model == "vistanet"
-        else [c for c in DMAN_COLUMNS if c in scored]
-    )
-    header = [
-        "Variant",
-        *(re.sub(r"([|<>\\`*\[\]])", r"\\\1", name.removeprefix("accuracy/")) for name in columns),
-    ]
+    columns = recipe.comparison_columns(list(next(iter(summary.values()))))
+    titles = [re.sub(r"([|<>\\`*\[\]])", r"\\\1", title) for title in columns.values()]
+    header = ["Variant", *titles]
     lines = [header, ["---", *["---:"] * len(columns)]]
     for name, scores in summary.items():
         lines.append(

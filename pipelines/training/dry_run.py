@@ -4,12 +4,12 @@ from collections import Counter
 from typing import Any
 
 from vistaray.pipelines import storage
-from vistaray.pipelines.console import note
 from vistaray.pipelines.features.manifest import remembered_keys, survey
-from vistaray.pipelines.inputs import links, photos, splits, targets
+from vistaray.pipelines.inputs import photos, splits
 from vistaray.pipelines.inputs.photos import Failures
 from vistaray.pipelines.inputs.tables import label_names
-from vistaray.pipelines.training.request import Request
+from vistaray.pipelines.recipes.request import Request
+from vistaray.pipelines.runtime.console import note
 
 # Up to this much is read, to find damaged files and copies. Past it, photos are only looked for.
 READ_PHOTOS, READ_REMOTE_PHOTOS, READ_BYTES = 20_000, 500, 1 << 30
@@ -46,7 +46,8 @@ def _content_keys(
 
 
 def dry_run(request: Request) -> dict[str, Any]:
-    rows, groups = request.read()
+    examples = request.read()
+    rows = examples.rows
     addresses = list(dict.fromkeys(photo for row in rows for photo in row.photos))
     failures = Failures(len(addresses), 1, request.store)
     keys, unread = _content_keys(request, addresses, failures)
@@ -60,7 +61,6 @@ def dry_run(request: Request) -> dict[str, Any]:
         )
     known = keys | {address: address for address in failures.reasons}
     sides = splits.assign(rows, known)
-    train = [row for row, side in zip(rows, sides, strict=True) if side == "train"]
     counts = Counter(name.casefold() for row in rows for name in row.labels)
     report: dict[str, Any] = {
         "rows": {name: len(part) for name, part in splits.by_name(sides).items()},
@@ -68,11 +68,4 @@ def dry_run(request: Request) -> dict[str, Any]:
         "leaks": splits.leaks(rows, sides, known),
         "photos": {"reachable": len(keys), "unreadable": failures.count},
     }
-    if groups is None:
-        targets.class_numbers(rows, targets.classes_of(train))
-        return report
-    trained, _ = links.divide(groups, sides, request.config.held_out_links)
-    return report | {
-        "tags": len(targets.common_tags(train, request.config.max_tags)),
-        "links": links.counts(trained),
-    }
+    return report | request.recipe.dry_run(request.config, examples, sides)

@@ -13,20 +13,18 @@ from typing import Any
 from filelock import FileLock, Timeout
 
 from vistaray.pipelines import storage
-from vistaray.pipelines.capacity import Share
-from vistaray.pipelines.claims import TakenError, claimed
-from vistaray.pipelines.cluster import Cluster
-from vistaray.pipelines.console import Bar, Stopwatch, note
-from vistaray.pipelines.features.staging import staging_folder, unstage
 from vistaray.pipelines.inputs.tables import table_name
+from vistaray.pipelines.recipes.prepared import Prepared
+from vistaray.pipelines.recipes.request import Request
 from vistaray.pipelines.registry.tracking import Run, Tracker
-from vistaray.pipelines.release import code_version
+from vistaray.pipelines.runtime.capacity import Share
+from vistaray.pipelines.runtime.cluster import Cluster
+from vistaray.pipelines.runtime.console import Bar, Stopwatch, note
+from vistaray.pipelines.runtime.release import code_version
+from vistaray.pipelines.storage.claims import TakenError, claimed
+from vistaray.pipelines.storage.scratch import staging_folder, unstage
 from vistaray.pipelines.training import checkpoints
 from vistaray.pipelines.training.launch import launch
-from vistaray.pipelines.training.prepared import Prepared
-from vistaray.pipelines.training.request import Request
-from vistaray.pipelines.training.reviews import prepare_reviews
-from vistaray.pipelines.training.social import prepare_photos
 from vistaray.pipelines.training.worker import Plan, Trained, succeeded
 
 
@@ -37,6 +35,7 @@ class Job(ExitStack):
     def __init__(self, request: Request, watch: Stopwatch, *purpose: Any) -> None:
         super().__init__()
         self.request, self.watch, self.purpose = request, watch, purpose
+        self.recipe = request.recipe
 
     def __enter__(self) -> "Job":
         with ExitStack() as stack:
@@ -47,7 +46,7 @@ class Job(ExitStack):
     def _open(self, stack: ExitStack) -> None:
         request, watch = self.request, self.watch
         with watch.stage("read"):
-            self.rows, self.groups = request.read()
+            self.examples = request.read()
         storage.check_writable(request.store)
         self.cluster = stack.enter_context(Cluster(request.store))
         with watch.stage("start"):
@@ -72,9 +71,7 @@ class Job(ExitStack):
 
     def prepare(self, config: Any) -> Prepared:
         request = dataclasses.replace(self.request, config=config)
-        if self.groups is None:
-            return prepare_reviews(request, self.rows, self.cluster, self.watch)
-        return prepare_photos(request, self.rows, self.groups, self.cluster, self.watch)
+        return self.recipe.prepare(request, self.examples, self.cluster, self.watch)
 
     def shipped(self, prepared: Prepared) -> Any:
         import ray

@@ -8,9 +8,9 @@ from typing import Any
 
 from vistaray.models.errors import VistarayError
 from vistaray.pipelines import storage
-from vistaray.pipelines.cluster import unwrapped_errors
-from vistaray.pipelines.console import note
-from vistaray.pipelines.process import hush
+from vistaray.pipelines.runtime.cluster import unwrapped_errors
+from vistaray.pipelines.runtime.console import note
+from vistaray.pipelines.runtime.process import quiet_libraries
 from vistaray.pipelines.training.loop import OnProgress
 from vistaray.pipelines.training.worker import Plan, Trained, work
 
@@ -119,7 +119,7 @@ def _ddp(plan: Plan, workers: int, meet: str | None, restarts: int) -> Trained |
     from ray.train.torch import TorchTrainer
     from ray.train.v2.api.data_parallel_trainer import DataParallelTrainer
 
-    hush()
+    quiet_libraries()
     share = plan.share
     meet = None if share.gpus else meet
     # TorchTrainer sets up gloo or NCCL over TCP. Its base class leaves the meeting to us.

@@ -9,14 +9,12 @@ from typing import Any
 
 from vistaray.models.devices import CPU
 from vistaray.pipelines import storage
-from vistaray.pipelines.bundle import Bundle
-from vistaray.pipelines.inference.predictor import predictor_for
 from vistaray.pipelines.inputs.settings import as_yaml
-from vistaray.pipelines.pages.explanations import explanation_page
+from vistaray.pipelines.recipes.bundle import Bundle
 from vistaray.pipelines.registry import models
 from vistaray.pipelines.registry.tracking import TrackingError
-from vistaray.pipelines.release import code_version
-from vistaray.pipelines.training import checkpoints, report
+from vistaray.pipelines.runtime.release import code_version
+from vistaray.pipelines.training import checkpoints
 from vistaray.pipelines.training.job import Job
 from vistaray.pipelines.training.worker import Plan, Trained
 
@@ -27,12 +25,12 @@ def _describe(job: Job, bundle: Bundle, trained: Trained, split: str, folder: st
     prepared = job.prepared
     Path(folder, "config.yaml").write_text(as_yaml(bundle.config))
     Path(folder, "data.json").write_text(json.dumps(prepared.report, indent=1))
-    report.write_report(prepared, trained, split, folder)
-    valid = prepared.data.splits["valid"]
+    job.recipe.write_report(prepared, trained.outputs[split], split, folder)
+    valid = prepared.valid
     sample = [prepared.rows[place] for place in valid[:: -(-len(valid) // EXPLAINED_ROWS)]]
-    predictor = predictor_for(bundle, CPU, job.request.reading.allow_private_urls)
+    predictor = bundle.predictor(CPU, job.request.reading.allow_private_urls)
     title = f"{job.request.name}: a sample of validation rows"
-    page, _ = explanation_page(predictor, [predictor.answer(sample)], title, EXPLAINED_ROWS)
+    page, _ = job.recipe.page(predictor, [predictor.answer(sample)], title, EXPLAINED_ROWS)
     Path(folder, "explanations.html").write_bytes(page)
 
 
@@ -72,9 +70,10 @@ def publish(job: Job, plan: Plan, trained: Trained) -> dict[str, Any]:
             ) from None
     return job.prepared.report | {
         "model_uri": f"models:/{name}/{number}",
+        "model": plan.config.model,
         "alias": alias,
         "run_id": run.id,
         "metrics": trained.scores,
-        "baseline": report.trivial_scores(job.prepared, split),
+        "baseline": job.recipe.trivial_scores(job.prepared, split),
         "best_epoch": trained.best_epoch,
     }

@@ -1,20 +1,19 @@
 """What a worker does with a plan: stage the features, run the loop, score the result."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import ray
 import torch
 
 from vistaray.models.devices import CPU, best_device
-from vistaray.models.dman.task import DmanTask
 from vistaray.models.errors import VistarayError
 from vistaray.models.metrics import Scores
 from vistaray.models.ranks import Ranks
 from vistaray.models.task import Outputs, Task
-from vistaray.models.vistanet.task import VistaNetTask
-from vistaray.pipelines.capacity import Share
-from vistaray.pipelines.features.staging import staging_folder
+from vistaray.pipelines.recipes import recipe_named
+from vistaray.pipelines.runtime.capacity import Share
+from vistaray.pipelines.storage.scratch import staging_folder
 from vistaray.pipelines.training.loop import Loop, OnProgress
 
 
@@ -37,22 +36,14 @@ class Trained:
     nodes: list[str]  # of each rank
 
 
-def staged_data(plan: Plan) -> Any:
-    """The task's data, with its features memory-mapped from this node's copy."""
+def task_of(plan: Plan) -> Task:
+    """With its features memory-mapped from this node's copy."""
     data, selections = ray.get(plan.data)
-    features = {
-        name: chosen.staged(staging_folder(plan.job)) for name, chosen in selections.items()
-    }
-    if plan.config.model == "dman":
-        return replace(data, features=features)
-    return replace(data, inputs=replace(data.inputs, features=features))
-
-
-def _task(plan: Plan) -> Task:
-    kind = DmanTask if plan.config.model == "dman" else VistaNetTask
-    return kind(
-        plan.config, staged_data(plan), best_device() if plan.share.gpus else CPU, Ranks.current()
-    )
+    folder = staging_folder(plan.job)
+    features = {name: chosen.staged(folder) for name, chosen in selections.items()}
+    device = best_device() if plan.share.gpus else CPU
+    recipe = recipe_named(plan.config.model)
+    return recipe.task(plan.config, data, features, device, Ranks.current())
 
 
 def work(plan: Plan, on_progress: OnProgress | None = None) -> Trained | VistarayError:
@@ -60,7 +51,7 @@ def work(plan: Plan, on_progress: OnProgress | None = None) -> Trained | Vistara
     torch.set_num_threads(plan.share.threads)
     torch.set_flush_denormal(True)  # dying gradients would otherwise slow a CPU many times over
     try:
-        task = _task(plan)
+        task = task_of(plan)
         loop = Loop(task, plan.folder, on_progress)
         state = loop.run()
     except VistarayError as error:

@@ -11,8 +11,8 @@ from pathlib import Path
 
 from vistaray import InputError
 from vistaray.models.encoders.photo import download_backbone
-from vistaray.pipelines.cluster import Cluster
 from vistaray.pipelines.features import gpu_decoding
+from vistaray.pipelines.runtime.cluster import Cluster
 
 folder, found = Path(sys.argv[1]), {}
 with Cluster(str(folder)) as cluster:

@@ -25,7 +25,8 @@ from tests.support import (
     running,
     wait_for,
 )
-from vistaray.pipelines import storage, synthetic
+from vistaray.pipelines import storage
+from vistaray.pipelines.inputs import synthetic
 
 
 @pytest.fixture

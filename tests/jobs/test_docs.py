@@ -7,8 +7,8 @@ import pytest
 from tests.support import QUICK_DMAN, ROOT
 from vistaray.jobs.cli import _app
 from vistaray.models.dman.config import DmanConfig
-from vistaray.pipelines import synthetic
-from vistaray.pipelines.inputs.settings import CONFIGS
+from vistaray.pipelines.inputs import synthetic
+from vistaray.pipelines.recipes import NAMES, recipe_named
 
 PAGES = {path: path.read_text() for path in [ROOT / "README.md", *ROOT.glob("docs/*.md")]}
 TEXT = "\n".join(PAGES.values())
@@ -32,8 +32,10 @@ def test_commands_in_the_docs_parse():
 
 
 def test_every_setting_is_explained_and_every_link_leads_somewhere():
-    names = {field.name for kind in CONFIGS.values() for field in dataclasses.fields(kind)}
-    assert [name for name in names if f"`{name}`" not in PAGES[ROOT / "docs/training.md"]] == []
+    for model in NAMES:
+        text = PAGES[ROOT / "docs/training.md"] + PAGES[ROOT / f"docs/{model}.md"]
+        names = [field.name for field in dataclasses.fields(recipe_named(model).config_type)]
+        assert [name for name in names if f"`{name}`" not in text] == []
     for path, text in PAGES.items():
         for target in re.findall(r"\]\(([^)#:]+)[#)]", text):
             assert (path.parent / target).exists(), (path, target)

@@ -1,6 +1,5 @@
 """Processes are really killed here: only those that these tests started."""
 
-import json
 import os
 import shutil
 import signal
@@ -25,13 +24,14 @@ from tests.support import (
     client_for,
     processes_marked,
     running,
+    runs_of,
     wait_for,
     weights_of,
 )
 from vistaray import VistarayError
 from vistaray.jobs import cli
-from vistaray.pipelines import synthetic
 from vistaray.pipelines.features import extraction
+from vistaray.pipelines.inputs import synthetic
 from vistaray.pipelines.registry.tracking import Tracker
 from vistaray.pipelines.training import checkpoints
 
@@ -57,11 +57,6 @@ def steps_saved(store):
         ),
         default=0,
     )
-
-
-def runs_of(store):
-    client = client_for(store)
-    return client.search_runs([client.get_experiment_by_name("vistaray").experiment_id])
 
 
 def test_a_run_that_is_interrupted_three_ways_ends_with_the_unbroken_weights(
@@ -107,43 +102,6 @@ def test_a_run_that_is_interrupted_three_ways_ends_with_the_unbroken_weights(
         for point in client_for(tmp_path).get_metric_history(run.info.run_id, "train_loss")
     ] == [1, 2]
     assert run.info.status == "FINISHED" and not [*tmp_path.glob("runs/*")]
-
-
-def test_a_killed_sweep_resumes_without_repeating_finished_trials(social, tmp_path):
-    settings = QUICK_DMAN | {"min_steps": 100}
-
-    def ended():
-        trials = [
-            trial
-            for path in tmp_path.glob("runs/*/trials.json")
-            for trial in json.loads(path.read_text())
-        ]
-        return [trial for trial in trials if trial["status"] != "running"]
-
-    with running(
-        [
-            *VISTARAY,
-            "tune",
-            "dman",
-            social,
-            *as_options(settings),
-            "--trials",
-            5,
-            "--storage",
-            tmp_path,
-        ]
-    ):
-        wait_for(lambda: len(ended()) >= 2)
-    before = ended()
-    finished_at = {run.info.run_id: run.info.end_time for run in runs_of(tmp_path)}
-    result = vistaray.tune("dman", social, set=settings, trials=5, storage=tmp_path)
-    assert len(before) < result.trials == 5 and result.run_id in finished_at
-    for trial in before:
-        assert result.trial_results[trial["number"]]["config"] == trial["settings"]
-        assert (
-            client_for(tmp_path).get_run(trial["run_id"]).info.end_time
-            == finished_at[trial["run_id"]]
-        )
 
 
 def test_extraction_outlives_a_killed_actor(tmp_path, monkeypatch):

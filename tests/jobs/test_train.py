@@ -9,7 +9,7 @@ import yaml
 import vistaray
 from tests.support import LIGHT, QUICK_DMAN, QUICK_VISTANET, client_for, read_rows, weights_of
 from vistaray import InputError, VistarayError
-from vistaray.pipelines import synthetic
+from vistaray.pipelines.inputs import synthetic
 
 pytestmark = pytest.mark.usefixtures("ray_session")
 

@@ -9,7 +9,8 @@ from transformers import AutoModel, AutoTokenizer
 from vistaray.models.config import MINILM, MOBILENET
 from vistaray.models.devices import CPU
 from vistaray.models.encoders import compiling
-from vistaray.models.encoders.photo import REGIONS, WHOLE, PhotoEncoder, download_backbone
+from vistaray.models.encoders.photo import PhotoEncoder, download_backbone
+from vistaray.models.encoders.specs import REGIONS, WHOLE
 from vistaray.models.encoders.text import TextEncoder, download_text_encoder
 
 
@@ -32,7 +33,7 @@ def test_photo_features_match_the_plain_timm_model(name, size, whole, regions):
         name, num_classes=0, **({"img_size": size} if "vit" in name else {})
     ).eval()
     plain.load_state_dict({key: torch.tensor(array) for key, array in frozen.weights.items()})
-    x = (pixels / 255 - frozen.spec["mean"]) / frozen.spec["std"]
+    x = (pixels / 255 - frozen.spec.mean) / frozen.spec.std
     with torch.no_grad():
         expected = plain(torch.tensor(x).float().permute(0, 3, 1, 2)).numpy()
     np.testing.assert_allclose(
@@ -43,7 +44,7 @@ def test_photo_features_match_the_plain_timm_model(name, size, whole, regions):
 def test_the_key_follows_the_weights_and_the_preprocessing():
     def key(seed, size):
         torch.manual_seed(seed)
-        return download_backbone("test_resnet", size, pretrained=False).spec["key"]
+        return download_backbone("test_resnet", size, pretrained=False).spec.key
 
     assert key(0, 64) == key(0, 64) and len({key(0, 64), key(1, 64), key(0, 96)}) == 3
 
@@ -51,14 +52,14 @@ def test_the_key_follows_the_weights_and_the_preprocessing():
 def test_half_precision_leaves_a_light_backbone_and_its_stored_features_alone(monkeypatch):
     monkeypatch.setattr("vistaray.models.encoders.frozen.half_type", lambda _: torch.bfloat16)
     full, half = (download_backbone(MOBILENET, 64, half) for half in (False, True))
-    assert half.spec["key"] == full.spec["key"]
-    asked = replace(half, spec=half.spec | {"half": True})  # as a GPU always asks
+    assert half.spec.key == full.spec.key
+    asked = replace(half, spec=replace(half.spec, half=True))  # as a GPU always asks
     assert PhotoEncoder(asked, [WHOLE], CPU).dtype == torch.float32
 
 
 def test_sentence_features_match_transformers_one_sentence_at_a_time():
     sentences = ["Good.", "", "The soup was cold and the waiter never came back to ask.", "很好吃"]
-    found = TextEncoder(download_text_encoder(MINILM, 32), CPU)(sentences)
+    found = TextEncoder(download_text_encoder(MINILM, 32), CPU)(sentences)["sentences"]
     tokenizer, model = (
         AutoTokenizer.from_pretrained(MINILM),
         AutoModel.from_pretrained(MINILM, use_kernels=False),

@@ -2,21 +2,22 @@ import numpy as np
 import pytest
 
 from vistaray import InputError
+from vistaray.models.dman.config import DmanConfig
 from vistaray.models.ragged import Ragged
 from vistaray.models.vistanet.config import PAPER, VistaNetConfig
-from vistaray.pipelines.inputs import links
-from vistaray.pipelines.inputs.glove import read_glove
-from vistaray.pipelines.inputs.sentences import Sentences, split_sentences
 from vistaray.pipelines.inputs.settings import as_yaml, resolve_config
 from vistaray.pipelines.inputs.tables import Reading, Row
+from vistaray.pipelines.recipes.dman import links
+from vistaray.pipelines.recipes.vistanet.glove import read_glove
+from vistaray.pipelines.recipes.vistanet.sentences import Sentences, split_sentences
 
 
 def test_settings_apply_preset_then_yaml_then_set(tmp_path):
     (file := tmp_path / "c.yaml").write_text("lr: 1e-2\nepochs: 3\n")
-    config = resolve_config("vistanet", "paper", file, ["epochs=4", "hierarchy=false"])
+    config = resolve_config(VistaNetConfig, "paper", file, ["epochs=4", "hierarchy=false"])
     assert (config.hidden_size, config.lr, config.epochs, config.hierarchy) == (50, 0.01, 4, False)
     file.write_text(as_yaml(config))
-    assert resolve_config("vistanet", "default", file) == config
+    assert resolve_config(VistaNetConfig, "default", file) == config
 
 
 @pytest.mark.parametrize(
@@ -32,7 +33,7 @@ def test_settings_apply_preset_then_yaml_then_set(tmp_path):
 )
 def test_a_wrong_setting_is_named(setting, message):
     with pytest.raises(InputError, match=message):
-        resolve_config("dman", "default", None, [setting])
+        resolve_config(DmanConfig, "default", None, [setting])
 
 
 def test_sentences_in_any_script_and_cut_text_is_counted():

@@ -12,10 +12,12 @@ from PIL import Image
 import vistaray
 from tests.support import LIGHT, read_rows
 from vistaray import InputError
-from vistaray.pipelines import claims, storage
-from vistaray.pipelines.features.staging import Selection, staging_folder
+from vistaray.pipelines import storage
+from vistaray.pipelines.features.staging import Selection
 from vistaray.pipelines.features.store import Column, as_keys
 from vistaray.pipelines.registry.tracking import Tracker
+from vistaray.pipelines.storage import claims
+from vistaray.pipelines.storage.scratch import staging_folder
 
 
 @pytest.fixture(params=["local", "s3"])

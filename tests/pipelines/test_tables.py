@@ -15,7 +15,8 @@ from hypothesis import strategies as st
 from vistaray import InputError
 from vistaray.pipelines import storage
 from vistaray.pipelines.inputs import cells, splits, targets
-from vistaray.pipelines.inputs.tables import Reading, Row, columns_for, label_names, read_rows
+from vistaray.pipelines.inputs.tables import Reading, Row, label_names, read_rows
+from vistaray.pipelines.recipes import recipe_named
 
 CLEAN = [
     {
@@ -31,7 +32,7 @@ CLEAN = [
 
 def read(source, model="vistanet", **choices):
     reading = Reading(**choices)
-    return read_rows(source, columns_for(model, reading, True), reading.encoding)
+    return read_rows(source, recipe_named(model).roles.to_train(reading), reading.encoding)
 
 
 def meaning(rows):

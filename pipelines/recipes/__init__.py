@@ -1,0 +1,15 @@
+"""The models that exist. Each is a folder here whose `recipe.py` holds a `RECIPE`."""
+
+import importlib
+import pkgutil
+
+from vistaray.models.errors import InputError, suggest
+from vistaray.pipelines.recipes.base import Recipe
+
+NAMES = [module.name for module in pkgutil.iter_modules(__path__) if module.ispkg]
+
+
+def recipe_named(name: str) -> Recipe:
+    if name not in NAMES:
+        raise InputError(f"There is no model {name!r}. {suggest(name, NAMES)}")
+    return importlib.import_module(f"{__name__}.{name}.recipe").RECIPE

@@ -1,0 +1,33 @@
+"""A whole model in memory. `inference/saved.py` keeps one in a folder."""
+
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import torch
+
+from vistaray.models.encoders.frozen import Frozen
+from vistaray.models.encoders.specs import PhotoSpec, TextSpec
+from vistaray.pipelines.recipes import recipe_named
+from vistaray.pipelines.recipes.base import Recipe
+
+if TYPE_CHECKING:
+    from vistaray.pipelines.recipes.predictor import Predictor
+
+
+@dataclass
+class Bundle:
+    config: Any  # the recipe's own kind of config
+    shape: Any  # and of shape
+    backbone: Frozen[PhotoSpec] | None
+    seen: np.ndarray  # identities of the rows that training or validation saw
+    text_encoders: list[Frozen[TextSpec]] = field(default_factory=list)
+    vocabulary: list[str] = field(default_factory=list)
+    weights: dict[str, np.ndarray] = field(default_factory=dict)
+
+    @property
+    def recipe(self) -> Recipe:
+        return recipe_named(self.config.model)
+
+    def predictor(self, device: torch.device, allow_private: bool = False) -> "Predictor":
+        return self.recipe.predictor(self, device, allow_private)

@@ -1,0 +1,1 @@
+"""DMAN, from a table of social photos to its pages."""

@@ -1,0 +1,160 @@
+"""DMAN embeds social photos from their pixels, tags and links."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from vistaray.models.dman.config import DmanConfig
+from vistaray.models.errors import InputError
+from vistaray.pipelines.inputs import splits, targets
+from vistaray.pipelines.inputs.tables import Roles, Row
+from vistaray.pipelines.recipes.base import Recipe, Variant
+from vistaray.pipelines.recipes.dman import links
+from vistaray.pipelines.recipes.dman.variants import variants
+from vistaray.pipelines.recipes.ranges import around, half_to_double, learning_ranges
+from vistaray.pipelines.recipes.request import Examples, Request
+from vistaray.pipelines.runtime.console import Stopwatch
+
+if TYPE_CHECKING:
+    import torch
+
+    from vistaray.models.dman.embedders import Shape
+    from vistaray.models.dman.task import SocialPhotos
+    from vistaray.models.metrics import Scores
+    from vistaray.models.ranks import Ranks
+    from vistaray.models.task import Outputs, Task
+    from vistaray.pipelines.recipes.bundle import Bundle
+    from vistaray.pipelines.recipes.predictor import Answers, Predictor
+    from vistaray.pipelines.recipes.prepared import Prepared
+    from vistaray.pipelines.runtime.cluster import Cluster
+
+COMPARED_SCORES = (
+    *("micro_precision", "micro_recall", "micro_f1", "macro_precision", "macro_recall", "macro_f1"),
+    *("map", "p_at_10", "p_at_50", "p_at_10_distance", "p_at_50_distance", "link_auc"),
+)
+
+
+class DmanRecipe(Recipe[DmanConfig, "SocialPhotos"]):
+    config_type = DmanConfig
+    roles = Roles("photo", ("tags",), target="tags", others=("labels", "split"))
+    data_settings = (
+        "backbone",
+        "image_size",
+        "half_precision",
+        "embedder",
+        "max_tags",
+        "tag_encoder",
+        "held_out_links",
+    )
+    headline = ("map", "p_at_50")
+    trivial_baseline = "random ranking"
+    takes_links = True
+    can_index = True
+
+    def examples(self, request: Request[DmanConfig], rows: list[Row]) -> Examples:
+        targets.common_tags(splits.training_rows(rows), 1)  # refuses a table without tags
+        if request.links is not None:
+            return Examples(rows, links.from_table(request.links, rows, request.reading))
+        if request.link_by:
+            return Examples(rows, links.from_column(rows))
+        return Examples(rows, links.from_rare_tags(rows))
+
+    def dry_run(self, config: DmanConfig, examples: Examples, sides: np.ndarray) -> dict[str, Any]:
+        assert examples.links is not None
+        tags = targets.common_tags(splits.training_rows(examples.rows, sides), config.max_tags)
+        trained, _ = links.divide(examples.links, sides, config.held_out_links)
+        return {"tags": len(tags), "links": links.counts(trained)}
+
+    def prepare(
+        self, request: Request[DmanConfig], examples: Examples, cluster: Cluster, watch: Stopwatch
+    ) -> Prepared[SocialPhotos]:
+        from vistaray.pipelines.recipes.dman.preparation import prepare_photos
+
+        assert examples.links is not None
+        return prepare_photos(request, examples.rows, examples.links, cluster, watch)
+
+    def task(
+        self,
+        config: DmanConfig,
+        data: SocialPhotos,
+        features: dict[str, np.ndarray],
+        device: torch.device,
+        ranks: Ranks,
+    ) -> Task:
+        from vistaray.models.dman.task import DmanTask
+
+        return DmanTask(config, replace(data, features=features), device, ranks)
+
+    def trivial_scores(self, prepared: Prepared[SocialPhotos], split: str) -> Scores:
+        from vistaray.pipelines.recipes.dman.report import random_ranking_scores
+
+        return random_ranking_scores(prepared.data, split)
+
+    def write_report(
+        self, prepared: Prepared[SocialPhotos], outputs: Outputs, split: str, folder: str
+    ) -> None:
+        from vistaray.pipelines.recipes.dman.report import write_report
+
+        write_report(prepared, outputs, split, folder)
+
+    def search_space(self, config: DmanConfig) -> dict[str, Any]:
+        return learning_ranges(config) | {
+            "hidden_size": half_to_double(config.hidden_size),
+            "second_size": half_to_double(config.second_size),
+            "margin": {"low": 0.1, "high": 0.6},
+            "negatives": {"low": 1, "high": 8},
+            "tag_weight": around(config.tag_weight, 4),
+            "positive_weight": around(config.positive_weight, 3),
+        }
+
+    def check_metric(self, metric: str, data: SocialPhotos) -> None:
+        if metric.endswith("_f1") and not data.labels.lengths[data.splits["valid"]].any():
+            raise InputError(f"--metric {metric} needs labels on validation rows. Use map.")
+        if metric == "link_auc" and len(data.held_out["valid"]) < 2:
+            raise InputError("--metric link_auc needs more links than this table has.")
+
+    def variants(self, config: DmanConfig, prepared: Prepared[SocialPhotos]) -> dict[str, Variant]:
+        return variants(config, scores_links=len(prepared.data.held_out["valid"]) > 1)
+
+    def comparison_columns(self, scores: Sequence[str]) -> dict[str, str]:
+        return {name: name for name in COMPARED_SCORES if name in scores}
+
+    def shape(self, saved: Mapping[str, Any]) -> Shape:
+        from vistaray.models.dman.embedders import Shape
+
+        return Shape(**saved)
+
+    def predictor(
+        self, bundle: Bundle, device: torch.device, allow_private: bool = False
+    ) -> Predictor:
+        from vistaray.pipelines.recipes.dman.predictor import PhotoPredictor
+
+        return PhotoPredictor(bundle, device, allow_private)
+
+    def page(
+        self, predictor: Any, parts: Iterable[Answers], title: str, limit: int
+    ) -> tuple[bytes, int]:
+        from vistaray.pipelines.recipes.dman.page import photo_page
+
+        return photo_page(predictor, parts, title, limit)
+
+    def search_page(
+        self, predictor: Any, hits: Sequence[dict[str, Any]], query: str, tags: Sequence[int]
+    ) -> bytes:
+        from vistaray.pipelines.recipes.dman.page import search_page
+
+        return search_page(predictor, hits, query, tags)
+
+    def common_score(
+        self, predictors: Sequence[Any], parts: Sequence[Answers]
+    ) -> tuple[str, list[float]]:
+        from vistaray.pipelines.recipes.dman.contest import shared_map
+
+        return "map", shared_map(predictors, parts)
+
+
+RECIPE = DmanRecipe()

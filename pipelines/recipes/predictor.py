@@ -1,0 +1,169 @@
+"""The one prediction path, for evaluate, predict, explain, index and the served model."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from itertools import islice
+from typing import Any, TypeVar
+
+import numpy as np
+import pyarrow as pa
+import torch
+from torch import nn
+
+from vistaray.models.devices import CPU, send
+from vistaray.models.encoders.photo import PhotoEncoder
+from vistaray.models.metrics import Scores
+from vistaray.pipelines import storage
+from vistaray.pipelines.inputs import photos
+from vistaray.pipelines.inputs.photos import Decoder, UnreadableError
+from vistaray.pipelines.inputs.tables import Row
+from vistaray.pipelines.recipes.bundle import Bundle
+
+T = TypeVar("T")
+PHOTOS_AT_ONCE = 256
+# For each photo, the key of its content and the encoder's input, or why there are none.
+Loaded = dict[Any, tuple[str, np.ndarray] | UnreadableError]
+
+
+def batched(items: Iterable[T], size: int) -> Iterator[list[T]]:
+    iterator = iter(items)
+    return iter(lambda: list(islice(iterator, size)), [])
+
+
+@dataclass(frozen=True)
+class Loader:
+    """The part of predicting that needs no model, and so can run on other nodes."""
+
+    decode: Decoder
+    most: int  # of a row's photos that the model looks at
+    allow_private: bool
+
+    def sources(self, rows: Sequence[Row]) -> list[Any]:
+        return list(dict.fromkeys(photo for row in rows for photo in row.photos[: self.most]))
+
+    def __call__(self, sources: Sequence[Any]) -> Loaded:
+        def load(source: str | bytes) -> tuple[str, np.ndarray]:
+            data = photos.fetch(source, self.allow_private)
+            return storage.digest(data), self.decode(data)
+
+        return dict(zip(sources, photos.each(load, sources, torch.get_num_threads()), strict=True))
+
+
+@dataclass
+class Answers:
+    """A model's outputs for some rows. Each array has one entry a row."""
+
+    rows: Sequence[Row]
+    arrays: dict[str, np.ndarray]
+    problems: dict[Any, str] = field(default_factory=dict)  # why each unreadable photo is so
+
+    @classmethod
+    def joined(cls, parts: Sequence["Answers"]) -> "Answers":
+        arrays = {
+            name: np.concatenate([part.arrays[name] for part in parts]) for name in parts[0].arrays
+        }
+        problems = {photo: why for part in parts for photo, why in part.problems.items()}
+        return cls([row for part in parts for row in part.rows], arrays, problems)
+
+    def only(self, mask: np.ndarray) -> "Answers":
+        rows = [row for row, kept in zip(self.rows, mask, strict=True) if kept]
+        return Answers(
+            rows, {name: array[mask] for name, array in self.arrays.items()}, self.problems
+        )
+
+    def failures(self, rows: Sequence[Row]) -> list[tuple[Any, str]]:
+        return [(p, self.problems[p]) for row in rows for p in row.photos if p in self.problems]
+
+    def note(self, row: Row) -> str | None:
+        notes = (f"Could not read {storage.redacted(p)}: {why}" for p, why in self.failures([row]))
+        return "; ".join(notes) or None
+
+
+@dataclass
+class Photos:
+    places: dict[Any, int]  # of each readable photo in `features`
+    features: dict[str, np.ndarray]
+    keys: dict[Any, str]
+    problems: dict[Any, str]
+
+
+class Predictor(ABC):
+    chunk: int  # rows to give `answer` at a time
+
+    def __init__(
+        self, bundle: Bundle, device: torch.device, allow_private: bool, outputs: Sequence[str]
+    ) -> None:
+        self.bundle, self.device, self.allow_private = bundle, device, allow_private
+        self.config, self.shape, self.outputs = bundle.config, bundle.shape, outputs
+        self.most_photos = getattr(self.config, "max_photos", 1) if bundle.backbone else 0
+
+    # Encoders and networks are built on first use: a driver that hands the work to Ray needs none.
+    @cached_property
+    def photo_encoder(self) -> PhotoEncoder:
+        assert self.bundle.backbone
+        return PhotoEncoder(self.bundle.backbone, self.outputs, self.device)
+
+    def warm_up(self) -> None:
+        """Build everything now, so that the first prediction is as quick as the rest."""
+        self.answer([Row("", "")])
+        if self.bundle.backbone:
+            self.photo_encoder  # noqa: B018
+
+    def _ready(self, network: nn.Module) -> Any:
+        weights = {name: send(array, CPU) for name, array in self.bundle.weights.items()}
+        network.load_state_dict(weights, assign=True)
+        return network.eval().requires_grad_(False).to(self.device)
+
+    @property
+    def loader(self) -> Loader:
+        if not self.bundle.backbone:
+            return Loader(Decoder(0, None), 0, False)
+        decode = Decoder.of(self.bundle.backbone.spec, self.outputs)
+        return Loader(decode, self.most_photos, self.allow_private)
+
+    def photos_of(self, row: Row) -> tuple[Any, ...]:
+        """Those of a row's photos that the model looks at."""
+        return row.photos[: self.most_photos]
+
+    def _encode(self, rows: Sequence[Row], loaded: Loaded | None = None) -> Photos:
+        """Features exactly as the store would hold them, float16 included."""
+        found, loader, parts = Photos({}, {}, {}, {}), self.loader, []
+        sources = loader.sources(rows)
+        for start in range(0, len(sources), PHOTOS_AT_ONCE):
+            some, inputs = sources[start : start + PHOTOS_AT_ONCE], []
+            ready = loaded or loader(some)
+            for source in some:
+                if isinstance(photo := ready[source], UnreadableError):
+                    found.problems[source] = str(photo)
+                else:
+                    found.places[source], found.keys[source] = len(found.places), photo[0]
+                    inputs.append(photo[1])
+            if inputs:
+                parts.append(self.photo_encoder(inputs))
+        if parts:
+            found.features = {
+                name: np.concatenate([p[name] for p in parts]) for name in self.outputs
+            }
+        return found
+
+    @abstractmethod
+    def answer(self, rows: Sequence[Row], loaded: Loaded | None = None) -> Answers:
+        """Besides the model's outputs, `arrays` holds each row's "identity"."""
+
+    @abstractmethod
+    def records(self, answers: Answers) -> list[dict[str, Any]]:
+        """The rows that `predict` writes."""
+
+    @abstractmethod
+    def schema(self) -> pa.Schema:
+        """Of `records`."""
+
+    @abstractmethod
+    def scores(self, answers: Answers) -> tuple[Scores, int]:
+        """The scores, and how many rows they count."""
+
+    @abstractmethod
+    def summary(self) -> str:
+        """What the model can answer with, in a few words."""

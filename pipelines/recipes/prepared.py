@@ -1,0 +1,55 @@
+"""A table made ready to train on, and the steps that models take to get there."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Generic, TypeVar
+
+import numpy as np
+
+from vistaray.models.encoders.frozen import Frozen
+from vistaray.pipelines.features.staging import Selection
+from vistaray.pipelines.features.store import Column, as_keys
+from vistaray.pipelines.inputs import splits
+from vistaray.pipelines.inputs.tables import Row
+from vistaray.pipelines.recipes.bundle import Bundle
+from vistaray.pipelines.storage import digest
+
+DataT = TypeVar("DataT")
+
+
+@dataclass
+class Prepared(Generic[DataT]):
+    data: DataT  # for the model's task, less the features
+    features: dict[str, Selection]
+    bundle: Bundle  # all but the trained weights
+    rows: Sequence[Row]
+    valid: np.ndarray  # the validation rows' places
+    fingerprint: str  # of the rows, photo contents and links
+    report: dict[str, Any]  # "rows", "photos", "leaks" and, for reviews, "text"
+
+    @property
+    def identity(self) -> str:
+        """The fingerprint, plus every encoder and pretrained weight that training starts from."""
+        initial = [np.ascontiguousarray(a).data for a in getattr(self.data, "initial", {}).values()]
+        return digest(
+            self.fingerprint, *(s.column.folder for s in self.features.values()), *initial
+        )
+
+
+def photo_selection(store: str, backbone: Frozen, output: str, keys: Sequence[str]) -> Selection:
+    shape = tuple(backbone.spec.shapes[output])
+    return Selection(Column.of(store, backbone.spec, output), as_keys(keys), shape)
+
+
+def describe(
+    rows: Sequence[Row], sides: np.ndarray, keys: Mapping[str, str], *more: Any
+) -> tuple[str, np.ndarray, dict[str, Any]]:
+    """The rows' fingerprint, the identities of those that a model will see, and their counts."""
+    lines = (
+        repr((r.id, r.text, [keys.get(p) for p in r.photos], r.labels, r.tags, r.group))
+        for r in rows
+    )
+    fingerprint = digest(*map(digest, lines), sides.tobytes(), *more)
+    seen = np.unique(splits.identities(rows, keys)[sides != "test"])
+    counts = {name: len(part) for name, part in splits.by_name(sides).items()}
+    return fingerprint, seen, {"rows": counts, "leaks": splits.leaks(rows, sides, keys)}

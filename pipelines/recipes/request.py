@@ -1,0 +1,50 @@
+"""What a user asks `train`, `tune` or `compare` to work on."""
+
+import re
+from dataclasses import dataclass
+from typing import Any, Generic
+
+from vistaray.models.errors import InputError
+from vistaray.models.ragged import Ragged
+from vistaray.pipelines.inputs.tables import Reading, Row, read_rows
+from vistaray.pipelines.recipes import recipe_named
+from vistaray.pipelines.recipes.base import ConfigT, Recipe
+
+
+@dataclass
+class Examples:
+    """The rows to learn from."""
+
+    rows: list[Row]
+    links: Ragged | None = None  # groups of rows that are all linked to each other
+
+
+@dataclass(frozen=True)
+class Request(Generic[ConfigT]):
+    table: Any
+    config: ConfigT
+    reading: Reading
+    store: str
+    name: str
+    links: Any = None
+    link_by: str | None = None
+    workers: int = 1
+    gpus_per_worker: float | None = None
+
+    def __post_init__(self) -> None:
+        if not re.fullmatch(r"\w[\w. -]{0,200}", self.name):
+            raise InputError(
+                f"--name {self.name!r} may hold only letters, digits, spaces and . _ -"
+            )
+        if self.links is not None and self.link_by:
+            raise InputError("Give --links or --link-by, not both.")
+        if not self.recipe.takes_links and (self.links is not None or self.link_by):
+            raise InputError(f"{self.config.model} takes no --links or --link-by.")
+
+    @property
+    def recipe(self) -> Recipe:
+        return recipe_named(self.config.model)
+
+    def read(self) -> Examples:
+        columns = self.recipe.roles.to_train(self.reading, self.link_by)
+        return self.recipe.examples(self, read_rows(self.table, columns, self.reading.encoding))

@@ -1,0 +1,1 @@
+"""VistaNet, from a table of reviews to its page."""

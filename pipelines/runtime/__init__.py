@@ -1,0 +1,1 @@
+"""This process and the cluster around it: Ray, its capacity, global state and the console."""

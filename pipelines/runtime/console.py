@@ -1,0 +1,89 @@
+"""Notes and progress, on stderr. A terminal gets live bars; a log file gets a line now and then."""
+
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from datetime import timedelta
+from types import TracebackType
+
+from rich.console import Console
+from rich.progress import BarColumn, Progress, TextColumn
+
+from vistaray.pipelines.runtime.redaction import redacted
+
+LOG_EVERY_SECONDS = 15
+
+
+def stderr() -> Console:
+    return Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
+
+
+def note(message: str) -> None:
+    stderr().print(redacted(message))
+
+
+class Bar:
+    """Progress through `total` units of work, with the rate and the time left."""
+
+    def __init__(self, title: str, total: int, unit: str, quiet_up_to: int = 0) -> None:
+        """Nothing is shown for a `total` so small that it is over at once."""
+        self.title, self.total, self.unit, self.quiet_up_to = title, total, unit, quiet_up_to
+        self.done, self.detail = 0, ""
+        self.first: tuple[float, int] | None = None
+        self.logged = self.updated = time.monotonic()
+        columns = TextColumn(title), BarColumn(20), TextColumn("{task.description}", markup=False)
+        shown = total > quiet_up_to and stderr().is_terminal
+        self.live = Progress(*columns, console=stderr()) if shown else None
+        self.task = self.live.add_task("starting", total=total) if self.live else None
+
+    def __enter__(self) -> "Bar":
+        if self.live:
+            self.live.start()
+        return self
+
+    def __exit__(self, kind: object, error: object, trace: TracebackType | None) -> None:
+        if self.live:
+            self.live.stop()
+        elif self.done and kind is None and self.total > self.quiet_up_to:
+            note(f"{self.title}: {self._status()}")
+
+    def _status(self) -> str:
+        parts = [f"{self.done:,}/{self.total:,} {self.unit}"]
+        # The rate is measured from the first report, so that start-up does not count against it.
+        if self.first and self.done > self.first[1]:
+            rate = (self.done - self.first[1]) / (self.updated - self.first[0])
+            left = timedelta(seconds=round((self.total - self.done) / rate))
+            parts += [f"{rate:,.1f}/s" if rate >= 1 else f"{60 * rate:.1f}/min", f"{left} left"]
+        return ", ".join([*parts, self.detail] if self.detail else parts)
+
+    def update(self, done: int, detail: str = "") -> None:
+        self.updated = time.monotonic() if done != self.done else self.updated
+        self.done, self.detail = done, detail
+        self.first = self.first or (time.monotonic(), done)
+        if self.live and self.task is not None:
+            self.live.update(
+                self.task, completed=done, total=self.total, description=self._status()
+            )
+        elif time.monotonic() - self.logged > LOG_EVERY_SECONDS and done < self.total:
+            self.logged = time.monotonic()
+            note(f"{self.title}: {self._status()}")
+
+    def advance(self, units: int) -> None:
+        self.update(self.done + units)
+
+
+class Stopwatch:
+    """Seconds spent in each stage of a job."""
+
+    def __init__(self) -> None:
+        self.started = time.monotonic()
+        self.stages: dict[str, float] = {}
+
+    @contextmanager
+    def stage(self, name: str) -> Iterator[None]:
+        started = time.monotonic()
+        yield
+        self.stages[name] = round(self.stages.get(name, 0) + time.monotonic() - started, 2)
+
+    def seconds(self) -> dict[str, float]:
+        return self.stages | {"total": round(time.monotonic() - self.started, 2)}

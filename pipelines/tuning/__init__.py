@@ -1,0 +1,1 @@
+"""Sweeps: searching for better settings on Ray Tune."""
