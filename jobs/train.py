@@ -25,6 +25,7 @@ class Training(Result):
     metrics: dict[str, dict[str, float]]
     baseline: dict[str, float]
     best_epoch: int
+    findings: dict[str, dict[str, Any]]  # what validation decided, each with its "summary"
     seconds: dict[str, float]
     next: list[str]
     text: dict[str, int] = field(default_factory=dict)
@@ -36,6 +37,7 @@ class Training(Result):
         return [
             f"Rows: {counted(self.rows)}. Photos: {counted(self.photos)}.",
             score_grid(scores, recipe.headline),
+            *(found["summary"] for found in self.findings.values()),
             f"Registered {self.model_uri} as {self.alias}, "
             f"after {self.seconds['total']:.0f} s. Next:",
             *(f"  {command}" for command in self.next),

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -13,6 +13,13 @@ from vistaray.models.metrics import Scores
 from vistaray.models.ranks import Ranks
 
 Outputs = dict[str, np.ndarray]
+
+
+class Finding(NamedTuple):
+    """Something that validation decided about the user's data."""
+
+    summary: str  # one sentence for the user
+    facts: dict[str, bool | float]
 
 
 class Task(ABC):
@@ -45,6 +52,10 @@ class Task(ABC):
     @abstractmethod
     def evaluate(self, network: Any, split: str) -> tuple[Scores, Outputs]:
         """A finished network's scores, and the outputs behind them."""
+
+    def findings(self, network: Any) -> dict[str, Finding]:
+        """What a finished network decided, by topic."""
+        return {}
 
     def photo_owners(self) -> np.ndarray:
         """The row whose photos each row gets: itself or, as a control, another in its split."""

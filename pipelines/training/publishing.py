@@ -57,6 +57,7 @@ def publish(job: Job, plan: Plan, trained: Trained) -> dict[str, Any]:
         os.mkdir(logged := f"{scratch}/logged")
         _describe(job, bundle, trained, split, logged)
         tags = {"best_epoch": str(trained.best_epoch), "rank_nodes": " ".join(trained.nodes)}
+        tags |= {f"finding_{topic}": found.summary for topic, found in trained.findings.items()}
         try:
             run.log_curves(trained.history)
             run.log_scores(trained.scores, tags)
@@ -76,4 +77,8 @@ def publish(job: Job, plan: Plan, trained: Trained) -> dict[str, Any]:
         "metrics": trained.scores,
         "baseline": job.recipe.trivial_scores(job.prepared, split),
         "best_epoch": trained.best_epoch,
+        "findings": {
+            topic: {"summary": found.summary} | found.facts
+            for topic, found in trained.findings.items()
+        },
     }

@@ -10,7 +10,7 @@ from vistaray.models.devices import CPU, best_device
 from vistaray.models.errors import VistarayError
 from vistaray.models.metrics import Scores
 from vistaray.models.ranks import Ranks
-from vistaray.models.task import Outputs, Task
+from vistaray.models.task import Finding, Outputs, Task
 from vistaray.pipelines.recipes import recipe_named
 from vistaray.pipelines.runtime.capacity import Share
 from vistaray.pipelines.storage.scratch import staging_folder
@@ -33,6 +33,7 @@ class Trained:
     outputs: dict[str, Outputs]
     history: list[dict[str, float]]
     best_epoch: int
+    findings: dict[str, Finding]
     nodes: list[str]  # of each rank
 
 
@@ -66,6 +67,7 @@ def work(plan: Plan, on_progress: OnProgress | None = None) -> Trained | Vistara
         else {},
         history=state.history,
         best_epoch=state.best_epoch,
+        findings=task.findings(loop.network),
         nodes=task.ranks.collect(ray.get_runtime_context().get_node_id()),
     )
 
