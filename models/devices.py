@@ -1,8 +1,13 @@
 """Where tensors live, in what precision they are multiplied, and how they get there."""
 
 import ctypes
+import gc
+import glob
+import logging
+import os
 import platform
 import time
+import warnings
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from functools import cache
@@ -11,11 +16,88 @@ from typing import Any
 import numpy as np
 import torch
 
+from vistaray.models.card_memory import CardMemory
+from vistaray.models.errors import VistarayError
+
 CPU = torch.device("cpu")
+OWN_STREAM_BYTES = 1 << 20  # a smaller copy is over before a change of streams would be
+_card_memory = CardMemory()
+
+
+@cache
+def card_problem() -> str | None:
+    """Why torch cannot compute on the visible card, or None if it can. Only running a kernel
+    tells: a card with an old driver, or one that torch has no kernels for, is still counted."""
+    if not torch.backends.cuda.is_built() and not torch.cuda.is_available():
+        return f"this torch ({torch.__version__}) was built without CUDA"
+    try:
+        with warnings.catch_warnings(action="ignore"):  # they repeat the error, at length
+            (torch.ones(1, device="cuda") + 1).item()
+    except Exception as error:  # torch raises several unrelated kinds
+        return _in_plain_words(str(error) or type(error).__name__)
+    return None
+
+
+def _in_plain_words(error: str) -> str:
+    if "no kernel image" in error:
+        major, minor = torch.cuda.get_device_capability()
+        return f"this torch has no kernels for the card's compute capability, {major}.{minor}"
+    if "too old" in error or "driver version is insufficient" in error:
+        return f"the NVIDIA driver is too old for this torch, which needs CUDA {torch.version.cuda}"
+    if "no NVIDIA driver" in error:
+        return "there is no NVIDIA driver"
+    if "No CUDA GPUs" in error:
+        return "no card is visible"
+    return error.strip().splitlines()[0].rstrip(".")
+
+
+def _card_is_there() -> bool:
+    """Usable or not. A torch without CUDA counts none, so the driver's files are asked too."""
+    if torch.cuda.is_available() or torch.cuda.device_count():
+        return True
+    hidden = os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1")
+    return not hidden and bool(glob.glob("/dev/nvidia[0-9]*"))
 
 
 def best_device() -> torch.device:
-    return torch.device("cuda", torch.cuda.current_device()) if torch.cuda.is_available() else CPU
+    """The card if there is one that works, else the CPU."""
+    if not _card_is_there():
+        return CPU
+    if problem := card_problem():
+        _say_once(f"The GPU cannot be used: {problem}. Running on the CPU.")
+        return CPU
+    return required_card()
+
+
+@cache
+def _say_once(message: str) -> None:
+    logging.getLogger(__name__).warning(message)
+
+
+def required_card() -> torch.device:
+    """For a worker that was given a card, and so few CPUs that it would crawl without it."""
+    if problem := card_problem():
+        raise VistarayError(
+            f"A worker on {platform.node()} was given a GPU that it cannot use: {problem}. "
+            "Mend that node, or keep off the GPUs with --gpus-per-worker 0."
+        )
+    return torch.device("cuda", torch.cuda.current_device())
+
+
+def device_name(device: torch.device) -> str:
+    return torch.cuda.get_device_name(device) if device.type == "cuda" else "cpu"
+
+
+def use_card_share(fraction: float) -> None:
+    """Say what part of its card this process was given. `Features` keeps within it."""
+    _card_memory.share = min(fraction, 1.0)
+
+
+def free_card() -> None:
+    """Give back the memory of every tensor that is no longer used, kept features included."""
+    if torch.cuda.is_initialized():
+        gc.collect()  # tensors in a cycle, such as a traceback's, are still held
+        _card_memory.drop_unused()
 
 
 def half_type(device: torch.device) -> torch.dtype:
@@ -50,11 +132,12 @@ def send(array: np.ndarray, device: torch.device) -> torch.Tensor:
     tensor = torch.from_numpy(array if array.flags.writeable else array.copy())
     if device.type != "cuda":
         return tensor
-    if array.nbytes < 1 << 20:
+    if array.nbytes < OWN_STREAM_BYTES:
         return tensor.pin_memory().to(device, non_blocking=True)
     with torch.cuda.stream(_copier(device)):
         tensor = tensor.pin_memory().to(device, non_blocking=True)
-    (working := torch.cuda.current_stream(device)).wait_stream(_copier(device))
+    working = torch.cuda.current_stream(device)
+    working.wait_stream(_copier(device))
     tensor.record_stream(working)
     return tensor
 
@@ -72,15 +155,15 @@ def seconds(work: Callable[[], Any]) -> float:
 
 
 class Features:
-    """Rows of a float16 array, often memory-mapped. A GPU with room keeps the whole array."""
+    """Rows of a float16 array, often memory-mapped. A card keeps the whole array if all that it
+    keeps then takes at most `room` of this process's share of its memory."""
 
     def __init__(self, array: np.ndarray, device: torch.device, room: float = 0.0) -> None:
-        self.array, self.device = array, device
+        self.array = array
+        self.device = device
         self.resident: torch.Tensor | None = None
-        if device.type == "cuda" and array.nbytes < room * torch.cuda.mem_get_info(device)[0]:
-            self.resident = torch.empty(array.shape, dtype=torch.float16, device=device)
-            for start in range(0, len(array), 4096):
-                self.resident[start : start + 4096] = send(array[start : start + 4096], device)
+        if device.type == "cuda" and room and array.size:
+            self.resident = _card_memory.copy_for(self, array, device, room)
 
     def __getitem__(self, rows: np.ndarray) -> torch.Tensor:
         if self.resident is not None:
@@ -91,7 +174,8 @@ class Features:
 def keep_freed_memory() -> None:
     """Stop glibc from unmapping each freed tensor, whose pages would fault in again next batch."""
     if platform.libc_ver()[0] == "glibc":
-        trim_threshold, mmap_max = -1, -4
+        trim_threshold = -1  # the numbers of these two options in malloc.h
+        mmap_max = -4
         libc = ctypes.CDLL(None)
         libc.mallopt(trim_threshold, 1 << 30)
         libc.mallopt(mmap_max, 0)
