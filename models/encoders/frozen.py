@@ -2,7 +2,6 @@
 
 import hashlib
 import json
-import warnings
 from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
 
@@ -11,12 +10,9 @@ import torch
 from torch import nn
 from torch.overrides import TorchFunctionMode
 
-from vistaray.models.devices import half_type, keep_freed_memory
+from vistaray.models.devices import half_type
 from vistaray.models.encoders.specs import PhotoSpec, TextSpec
-from vistaray.models.kernels.batch_norm import fold_norms
-from vistaray.models.kernels.linear import AVAILABLE, FrozenDenseConv, FrozenLinear
-from vistaray.models.kernels.transformer import fuse_layers
-from vistaray.models.kernels.winograd import WinogradConv
+from vistaray.models.kernels.inference import ready_for_inference
 
 
 def is_light(module: nn.Module) -> bool:
@@ -59,28 +55,19 @@ class Frozen(Generic[SpecT]):
     def load_into(self, module: nn.Module, device: torch.device) -> torch.dtype:
         """Ready a module for inference, and return the precision that it should compute in:
         under autocast on a GPU, and with weights of that type on a CPU."""
-        keep_freed_memory()
         # Nothing writes to these, so actors can share the read-only ones in Ray's object store.
-        with warnings.catch_warnings(action="ignore"):
-            tensors = {name: torch.from_numpy(array) for name, array in self.weights.items()}
+        # `from_numpy` would warn about those.
+        tensors = {name: torch.from_dlpack(array) for name, array in self.weights.items()}
         module.load_state_dict(tensors, assign=True)
         module.eval().requires_grad_(False).to(device)
-        half = (device.type == "cuda" or self.spec.half) and not is_light(module)
-        dtype = half_type(device) if half else torch.float32
-        fold_norms(module)
-        if device.type == "cpu" and AVAILABLE:
-            fuse_layers(module, dtype)
-            _use_kernels(module.to(dtype))
+        dtype = self._precision(module, device)
+        ready_for_inference(module, device, dtype)
         return dtype
 
-
-def _use_kernels(module: nn.Module) -> None:
-    for name, child in module.named_children():
-        if type(child) is nn.Linear:
-            setattr(module, name, FrozenLinear(child))
-        elif isinstance(child, nn.Conv2d) and WinogradConv.suits(child):
-            setattr(module, name, WinogradConv(child))
-        elif isinstance(child, nn.Conv2d) and FrozenDenseConv.suits(child):
-            setattr(module, name, FrozenDenseConv(child))
-        else:
-            _use_kernels(child)
+    def _precision(self, module: nn.Module, device: torch.device) -> torch.dtype:
+        if is_light(module):
+            return torch.float32
+        if device.type == "cuda":
+            # With three more bits than bfloat16, its features are much closer to the CPU's.
+            return torch.float16
+        return half_type(device) if self.spec.half else torch.float32

@@ -1,0 +1,34 @@
+"""The one way in for a frozen encoder: swap its layers for the stand-ins that suit them."""
+
+import torch
+from torch import nn
+
+from vistaray.models.kernels.batch_norm import fold_norms
+from vistaray.models.kernels.linear import AVAILABLE, FrozenDenseConv, FrozenLinear
+from vistaray.models.kernels.transformer import fuse_layers
+from vistaray.models.kernels.winograd import WinogradConv
+
+
+def ready_for_inference(module: nn.Module, device: torch.device, dtype: torch.dtype) -> None:
+    """Change a frozen module in place. On a CPU its weights end in `dtype`. On a GPU they stay in
+    float32, for the caller's autocast."""
+    fold_norms(module)
+    if device.type != "cpu":
+        return
+    if AVAILABLE:
+        fuse_layers(module, dtype)
+    module.to(dtype)
+    if AVAILABLE:
+        _swap_layers(module)
+
+
+def _swap_layers(module: nn.Module) -> None:
+    for name, child in module.named_children():
+        if type(child) is nn.Linear:
+            setattr(module, name, FrozenLinear(child))
+        elif isinstance(child, nn.Conv2d) and WinogradConv.suits(child):
+            setattr(module, name, WinogradConv(child))
+        elif isinstance(child, nn.Conv2d) and FrozenDenseConv.suits(child):
+            setattr(module, name, FrozenDenseConv(child))
+        else:
+            _swap_layers(child)
