@@ -1,8 +1,10 @@
 """Process-wide state: the switches that keep libraries local and quiet, and putting them back."""
 
+import ctypes
 import gc
 import logging
 import os
+import platform
 import signal
 import sys
 import threading
@@ -35,6 +37,10 @@ NOISY_LOGGERS = (
     *("ray", "ray.data", "ray.train", "ray.tune", "mlflow", "alembic", "optuna"),
     *("transformers", "timm", "huggingface_hub", "matplotlib"),
 )
+# The numbers of two of glibc's `mallopt` parameters.
+M_TRIM_THRESHOLD = -1
+M_MMAP_MAX = -4
+FREED_BYTES_KEPT = 1 << 30  # more than a batch's activations
 
 
 @contextmanager
@@ -54,6 +60,23 @@ def collect_seldom() -> None:
     """Imports and tables make millions of lasting objects, and by default Python keeps searching
     them all for garbage: a quarter of a short command's time."""
     gc.set_threshold(100_000)
+
+
+def own_process() -> None:
+    """Tune a process that is ours from start to end: the command, a Ray worker or a benchmark.
+    Nothing here is undone, so code that a caller's process may run must not call it."""
+    for name, value in SWITCHES.items():
+        os.environ.setdefault(name, value)
+    collect_seldom()
+    _keep_freed_memory()
+
+
+def _keep_freed_memory() -> None:
+    """Stop glibc from unmapping each freed tensor, whose pages would fault in again next batch."""
+    if platform.libc_ver()[0] == "glibc":
+        libc = ctypes.CDLL(None)
+        libc.mallopt(M_TRIM_THRESHOLD, FREED_BYTES_KEPT)
+        libc.mallopt(M_MMAP_MAX, 0)
 
 
 def quiet_libraries() -> None:
