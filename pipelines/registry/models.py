@@ -9,7 +9,7 @@ from importlib.metadata import version
 from typing import Any
 
 from vistaray.models.devices import best_device
-from vistaray.models.errors import InputError
+from vistaray.models.errors import InputError, VistarayError
 from vistaray.pipelines import storage
 from vistaray.pipelines.inference.saved import read_bundle, write_bundle
 from vistaray.pipelines.inputs.tables import Reading
@@ -142,20 +142,29 @@ def open_model(model: str | os.PathLike[str], store: str, reading: Reading) -> P
     return load_bundle(model, store).predictor(best_device(), reading.allow_private_urls)
 
 
+def _aliases(client: Any, name: str) -> dict[str, str]:
+    aliases = client.get_registered_model(name).aliases
+    return {alias: str(number) for alias, number in aliases.items()}
+
+
 def champion_of(name: str, tracker: Tracker) -> str | None:
     with tracker.client(write=False) as client:
-        number = client.get_registered_model(name).aliases.get("champion")
-    return None if number is None else str(number)
+        return _aliases(client, name).get("champion")
 
 
-def make_champion(name: str, number: str, tracker: Tracker) -> None:
-    """Make a version champion. The one it replaces becomes `previous`, for rolling back."""
+def make_champion(name: str, number: str, tracker: Tracker, expected: str | None = "") -> None:
+    """Make a version champion, if the champion is still the version `expected` (None if there was
+    none). The one it replaces becomes `previous`, for rolling back."""
     with tracker.client() as client:
-        aliases = {
-            alias: str(held) for alias, held in client.get_registered_model(name).aliases.items()
-        }
-        if aliases.get("champion", number) != number:
-            client.set_registered_model_alias(name, "previous", aliases["champion"])
+        aliases = _aliases(client, name)
+        champion = aliases.get("champion")
+        if expected not in ("", champion):
+            raise VistarayError(
+                f"The champion of {name} changed from version {expected} to version {champion} "
+                "while this command ran, so nothing was promoted. Run it again."
+            )
+        if champion not in (None, number):
+            client.set_registered_model_alias(name, "previous", champion)
         client.set_registered_model_alias(name, "champion", number)
         if aliases.get("challenger") == number:
             client.delete_registered_model_alias(name, "challenger")

@@ -72,6 +72,11 @@ class Tracker:
             client.create_experiment(name, None if self.server else f"{self.store}/artifacts")
         )
 
+    def check(self) -> None:
+        """Find out now, not after hours of work, if a run could not be recorded."""
+        with self.client() as client:
+            self._experiment(client)
+
     def start(
         self,
         name: str,
@@ -119,6 +124,9 @@ class Run:
         listed = [Metric(metric_name(name), value, now, step) for name, value in metrics.items()]
         with self.tracker.client() as client:
             client.log_batch(self.id, listed, tags=[RunTag(*tag) for tag in (tags or {}).items()])
+
+    def tag(self, tags: Mapping[str, str]) -> None:
+        self.log({}, tags=tags)
 
     def log_scores(
         self, scores: Mapping[str, Mapping[str, float]], tags: Mapping[str, str]
