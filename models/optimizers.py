@@ -1,81 +1,116 @@
 """Optimisers and gradient clipping, including for the sparse gradients of word vectors."""
 
-from collections.abc import Iterable
-from typing import Any
+from collections.abc import Iterable, Iterator
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from vistaray.models.config import Config
 
+RMSPROP_RATE = 0.1  # how far the mean square moves in a step: 1 - TensorFlow's decay of 0.9
+RMSPROP_EPSILON = 1e-10  # TensorFlow's, which goes under the root
+SGD_MOMENTUM = 0.9
+CLIP_EPSILON = 1e-6  # as in torch's `clip_grad_norm_`
+
 
 class TensorFlowRMSProp(torch.optim.Optimizer):
-    """As VistaNet's authors ran it: decay 0.9, an accumulator that starts at 1, and in groups
-    marked `rows`, no change at all to the embedding rows that a batch did not use."""
+    """As VistaNet's authors ran it: the mean square starts at 1, and in groups marked `embedding`
+    there is no change at all to the rows that a batch did not use."""
 
     def __init__(self, groups: list[dict[str, Any]], lr: float) -> None:
-        super().__init__(groups, {"lr": lr, "rows": False})
+        super().__init__(groups, {"lr": lr, "embedding": False})
 
     @torch.no_grad()
     def step(self, closure: None = None) -> None:  # type: ignore[override]
         for group in self.param_groups:
             for weight in group["params"]:
-                if (grad := weight.grad) is None:
+                if weight.grad is None:
                     continue
-                if not self.state[weight]:
-                    self.state[weight]["square"] = torch.ones_like(weight)
-                square = self.state[weight]["square"]
-                if grad.is_sparse:
-                    grad = grad.coalesce()
-                    rows, grad = grad.indices()[0], grad.values()
-                    touched = square.index_select(0, rows).lerp_(grad * grad, 0.1)
-                    square.index_copy_(0, rows, touched)
-                    change = touched.add_(1e-10).rsqrt_().mul_(grad).mul_(-group["lr"])
-                    weight.index_add_(0, rows, change)
+                state = self.state[weight]
+                if not state:
+                    state["square"] = torch.ones_like(weight)
+                if weight.grad.is_sparse:
+                    _sparse_step(weight, weight.grad, state["square"], group["lr"])
                 else:
-                    pace = 0.1 * grad.any(1, keepdim=True).to(grad.dtype) if group["rows"] else 0.1
-                    square.lerp_(grad * grad, pace)
-                    weight.addcmul_(grad, (square + 1e-10).rsqrt_(), value=-group["lr"])
+                    _dense_step(
+                        weight, weight.grad, state["square"], group["lr"], group["embedding"]
+                    )
+
+
+def _sparse_step(weight: Tensor, sparse_grad: Tensor, square: Tensor, lr: float) -> None:
+    sparse_grad = sparse_grad.coalesce()
+    rows = sparse_grad.indices()[0]
+    grad = sparse_grad.values()
+    used = square.index_select(0, rows)
+    used.lerp_(grad * grad, RMSPROP_RATE)
+    square.index_copy_(0, rows, used)
+    inverse_root = used.add_(RMSPROP_EPSILON).rsqrt_()
+    weight.index_add_(0, rows, inverse_root.mul_(grad).mul_(-lr))
+
+
+def _dense_step(weight: Tensor, grad: Tensor, square: Tensor, lr: float, embedding: bool) -> None:
+    if embedding:
+        used = grad.any(1, keepdim=True).to(grad.dtype)
+        square.lerp_(grad * grad, RMSPROP_RATE * used)
+    else:
+        square.lerp_(grad * grad, RMSPROP_RATE)
+    inverse_root = (square + RMSPROP_EPSILON).rsqrt_()
+    weight.addcmul_(grad, inverse_root, value=-lr)
+
+
+class _Kind(NamedTuple):
+    """Weights of one kind share an optimiser's group."""
+
+    lr_factor: float
+    embedding: bool
+    matrix: bool  # biases and scales do not decay
+
+
+def _kinds(module: nn.Module, lr_factor: float = 1.0) -> Iterator[tuple[_Kind, Tensor]]:
+    """In the order of the modules, by which a checkpoint numbers the optimiser's state."""
+    lr_factor *= getattr(module, "lr_factor", 1.0)
+    for weight in module.parameters(recurse=False):
+        if weight.requires_grad:
+            yield _Kind(lr_factor, isinstance(module, nn.Embedding), weight.ndim > 1), weight
+    for child in module.children():
+        yield from _kinds(child, lr_factor)
 
 
 def make_optimizer(network: nn.Module, config: Config) -> torch.optim.Optimizer:
-    """A module with a `pace` attribute learns at that multiple of the learning rate."""
-    groups: dict[tuple[float, bool, bool], list[Tensor]] = {}
-
-    def sort(module: nn.Module, pace: float) -> None:
-        pace *= getattr(module, "pace", 1.0)
-        for weight in module.parameters(recurse=False):
-            if weight.requires_grad:
-                kind = pace, isinstance(module, nn.Embedding), weight.ndim > 1
-                groups.setdefault(kind, []).append(weight)
-        for child in module.children():
-            sort(child, pace)
-
-    sort(network, 1.0)
-    listed = [
+    """A module with an `lr_factor` attribute learns at that multiple of the learning rate."""
+    by_kind: dict[_Kind, list[Tensor]] = {}
+    for kind, weight in _kinds(network):
+        by_kind.setdefault(kind, []).append(weight)
+    groups: list[dict[str, Any]] = [
         {
             "params": weights,
-            "pace": pace,
-            "rows": rows,
-            "weight_decay": config.weight_decay * matrix,
+            "lr_factor": kind.lr_factor,
+            "embedding": kind.embedding,
+            "weight_decay": config.weight_decay if kind.matrix else 0.0,
         }
-        for (pace, rows, matrix), weights in groups.items()
-    ] or [{"params": []}]
+        for kind, weights in by_kind.items()
+    ]
+    if not groups:  # a network that is fitted in one step; torch refuses an empty list
+        groups = [{"params": []}]
     if config.optimizer == "rmsprop":
-        return TensorFlowRMSProp(listed, config.lr)
+        return TensorFlowRMSProp(groups, config.lr)
     if config.optimizer == "sgd":
-        return torch.optim.SGD(listed, config.lr, momentum=0.9, fused=True)
-    return torch.optim.AdamW(listed, config.lr, fused=True)
+        return torch.optim.SGD(groups, config.lr, momentum=SGD_MOMENTUM, fused=True)
+    return torch.optim.AdamW(groups, config.lr, fused=True)
 
 
 def clip_gradients(weights: Iterable[Tensor], limit: float) -> None:
     """Scale gradients to a joint norm of at most `limit`, without waiting for a GPU."""
     values = []
     for weight in weights:
-        if weight.grad is not None and weight.grad.is_sparse:
+        if weight.grad is None:
+            continue
+        if weight.grad.is_sparse:
             weight.grad = weight.grad.coalesce()
             values.append(weight.grad.values())
-        elif weight.grad is not None:
+        else:
             values.append(weight.grad)
     norm = nn.utils.get_total_norm(values, foreach=True)
-    torch._foreach_mul_(values, (limit / (norm + 1e-6)).clamp(max=1))
+    scale = (limit / (norm + CLIP_EPSILON)).clamp(max=1)
+    torch._foreach_mul_(values, scale)

@@ -14,9 +14,14 @@ PAPER: dict[str, Any] = {
     "max_sentences": 30,
     "max_words": 30,
     "max_photos": 3,
+    "fill_slots": True,
+    "mean_from": "backbone",
+    "standardize_photos": False,
+    "photo_dropout": False,
     "vocabulary_size": 40_000,
     "hidden_size": 50,
     "attention_size": 100,
+    "initial_weights": "glorot",
     "dropout": 0.5,
     "optimizer": "rmsprop",
     "schedule": "constant",
@@ -66,13 +71,20 @@ class VistaNetConfig(Config):
 
     # Photos
     max_photos: int = within(8, ge=1)
+    # MEAN is the feature in a slot without a photo. It is read from `mean_photo`, or else is the
+    # mean of the training photos, or the backbone's output for a picture of its mean colour.
     mean_photo: str | None = None
+    mean_from: Literal["training", "backbone"] = "training"
+    fill_slots: bool = False  # MEAN in every free one of max_photos + 1 slots, not in one alone
+    standardize_photos: bool = True
+    photo_dropout: bool = True
     attention: Literal["visual", "text", "none"] = "visual"
     photo_path: Literal["gate", "average", "max", "none"] = "gate"
 
     hidden_size: int = within(64, ge=1)
     attention_size: int = within(64, ge=1)
     heads: int = within(4, ge=1)
+    initial_weights: Literal["torch", "glorot"] = "torch"  # of the linear layers
     ordinal: bool = True
     balance: float = within(0.25, ge=0, le=1)
     calibrate: bool = True

@@ -11,6 +11,8 @@ from vistaray.models.devices import Features, send
 from vistaray.models.kernels.gru import Packing
 from vistaray.models.ragged import Ragged
 
+PHOTOS = "photos"  # among the features; the others are of sentences, one for each encoder
+
 
 @dataclass
 class Shape:
@@ -57,7 +59,7 @@ class Batcher:
     def __init__(self, reviews: Reviews, device: torch.device, room: float = 0.0) -> None:
         self.reviews, self.device = reviews, device
         tables = {name: Features(array, device, room) for name, array in reviews.features.items()}
-        self.photo_table = tables.pop("photos", None)
+        self.photo_table = tables.pop(PHOTOS, None)
         self.text_tables = [tables[name] for name in sorted(tables)]
 
     def __call__(self, rows: np.ndarray) -> Batch:

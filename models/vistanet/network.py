@@ -12,6 +12,7 @@ from vistaray.models.vistanet.attention import Pool, VisualAspectAttention
 from vistaray.models.vistanet.config import VistaNetConfig
 from vistaray.models.vistanet.data import Batch, Shape
 from vistaray.models.vistanet.readers import READERS
+from vistaray.models.vistanet.upgrades import upgrade_weights
 
 
 class Verdict(NamedTuple):
@@ -28,7 +29,7 @@ class Head(nn.Module):
         self.config, self.classes = config, len(shape.classes)
         self.path = config.photo_path if shape.photo_width else "none"
         size = config.attention_size
-        self.photo_dropout = Dropout(0 if config.reader == "words" else config.dropout)
+        self.photo_dropout = Dropout(config.dropout if config.photo_dropout else 0)
         self.attention: VisualAspectAttention | Pool = (
             VisualAspectAttention(shape.photo_width, width, size)
             if config.attention == "visual" and shape.photo_width
@@ -75,9 +76,16 @@ class Head(nn.Module):
         return torch.sigmoid(self.gate(d)) * evidence
 
 
+def _start_as_tensorflow(layer: nn.Module) -> None:
+    if isinstance(layer, nn.Linear):
+        nn.init.xavier_uniform_(layer.weight)
+        if layer.bias is not None:
+            nn.init.zeros_(layer.bias)
+
+
 class VistaNet(nn.Module):
     mean_photo: Tensor
-    trust: Tensor  # each head's weight in the final logits; their sum is 1 / temperature
+    head_weights: Tensor  # each head's weight in the final logits; their sum is 1 / temperature
 
     def __init__(self, config: VistaNetConfig, shape: Shape) -> None:
         super().__init__()
@@ -87,13 +95,11 @@ class VistaNet(nn.Module):
         self.heads = nn.ModuleList(
             Head(config, shape, self.reader.width) for _ in range(self.reader.heads)
         )
-        for layer in self.modules() if config.reader == "words" else ():
-            if isinstance(layer, nn.Linear):  # as TensorFlow starts them
-                nn.init.xavier_uniform_(layer.weight)
-                if layer.bias is not None:
-                    nn.init.zeros_(layer.bias)
+        if config.initial_weights == "glorot":
+            self.apply(_start_as_tensorflow)
         self.register_buffer("mean_photo", torch.zeros(shape.photo_width))
-        self.register_buffer("trust", torch.full((len(self.heads),), 1 / len(self.heads)))
+        self.register_buffer("head_weights", torch.full((len(self.heads),), 1 / len(self.heads)))
+        self.register_load_state_dict_pre_hook(upgrade_weights)
 
     def _prior(self, slots: Tensor) -> Tensor:
         """The paper fills every free slot with MEAN. Those slots are all alike, so slot 0 stands
@@ -101,7 +107,7 @@ class VistaNet(nn.Module):
         present = slots > 0
         prior = torch.where(present, 0.0, -math.inf).to(self.mean_photo.dtype)
         free = self.config.max_photos + 1 - present.sum(1)
-        prior[:, 0] = free.to(prior.dtype).log() if self.config.reader == "words" else 0
+        prior[:, 0] = free.to(prior.dtype).log() if self.config.fill_slots else 0
         return prior
 
     def read(self, batch: Batch) -> tuple[list[Verdict], Tensor | None]:
@@ -117,4 +123,4 @@ class VistaNet(nn.Module):
         return torch.stack([verdict.logits for verdict in self.read(batch)[0]], 1)
 
     def probabilities(self, logits: Tensor) -> Tensor:
-        return torch.softmax(logits.mT.double() @ self.trust.to(logits.device).double(), 1)
+        return torch.softmax(logits.mT.double() @ self.head_weights.to(logits.device).double(), 1)

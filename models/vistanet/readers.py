@@ -41,7 +41,7 @@ class WordReader(nn.Module):
 
 
 class _GramTable(nn.EmbeddingBag):
-    pace = 10.0  # a row starts at zero and is in few batches
+    lr_factor = 10.0  # a row starts at zero and is in few batches
 
 
 class Grams(nn.Module):
@@ -99,7 +99,7 @@ class TunedReader(nn.Module):
         self.width, self.heads = config.hidden_size, config.heads
         rates = {k: min(v, config.dropout) for k, v in _dropouts(shape.transformer or {}).items()}
         self.transformer = build_transformer((shape.transformer or {}) | rates)
-        self.transformer.pace = config.encoder_lr / config.lr
+        self.transformer.lr_factor = config.encoder_lr / config.lr
         self.norm = nn.LayerNorm(2 * self.transformer.config.hidden_size, elementwise_affine=False)
         self.adapter = Adapter(config, 2 * self.transformer.config.hidden_size)
 

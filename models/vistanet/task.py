@@ -13,10 +13,13 @@ from vistaray.models.layers import Standardize
 from vistaray.models.metrics import Scores, class_scores
 from vistaray.models.ranks import Ranks
 from vistaray.models.task import Outputs, Task
+from vistaray.models.vistanet.calibration import fit_head_weights
 from vistaray.models.vistanet.config import VistaNetConfig
-from vistaray.models.vistanet.data import Batcher, Reviews, Shape
+from vistaray.models.vistanet.data import PHOTOS, Batcher, Reviews, Shape
 from vistaray.models.vistanet.network import VistaNet
 from vistaray.models.vistanet.readers import FrozenReader, WordReader
+
+CARD_ROOM = 0.5  # features may take this part of the worker's share of a card
 
 
 @dataclass
@@ -37,18 +40,6 @@ def review_scores(labels: np.ndarray, probabilities: np.ndarray, groups: np.ndar
     return scores
 
 
-def fit_trust(logits: Tensor, truth: Tensor, gram_head: bool) -> Tensor:
-    """The heads' weights that make `truth` likeliest: a temperature, and the share of the last
-    head if it reads n-grams. With few rows both stay near where they start."""
-    heads, logits, truth = logits.shape[1], logits[:5000], truth[:5000]
-    shares = torch.linspace(0, 1, 11) if gram_head else torch.tensor([1 / heads])
-    share, power = torch.cartesian_prod(shares, torch.linspace(-1.5, 1.5, 41)).T
-    rest = ((1 - share) / max(heads - 1, 1))[:, None].expand(-1, heads - 1)
-    candidates = torch.cat([rest, share[:, None]], 1) * power.exp()[:, None]
-    losses = [F.cross_entropy(logits.mT @ trust, truth, reduction="sum") for trust in candidates]
-    return candidates[(torch.stack(losses) + 2 * power**2 + 4 * (share - 0.2) ** 2).argmin()]
-
-
 class VistaNetTask(Task):
     config: VistaNetConfig
 
@@ -58,7 +49,7 @@ class VistaNetTask(Task):
         self.config, self.data, self.device, self.ranks = config, data, device, ranks
         self.splits, inputs = data.splits, data.inputs
         inputs = replace(inputs, photos=inputs.photos.take(self.photo_owners()))
-        self.batcher = Batcher(inputs, device, room=0.25)
+        self.batcher = Batcher(inputs, device, room=CARD_ROOM)
         counts = np.bincount(data.labels[self.splits["train"]], minlength=len(data.shape.classes))
         weights = np.maximum(counts, 1) ** -config.balance
         self.class_weights = send(
@@ -66,27 +57,43 @@ class VistaNetTask(Task):
         )
 
     def build(self) -> VistaNet:
-        network, inputs = VistaNet(self.config, self.data.shape), self.data.inputs
+        network = VistaNet(self.config, self.data.shape)
+        if self.data.shape.photo_width:
+            self._measure_photos(network)
+        if isinstance(network.reader, FrozenReader):
+            self._measure_sentences(network.reader)
+        if isinstance(network.reader, WordReader):
+            # On a CPU it pays to give RMSProp only the rows that the batch used.
+            sparse = self.config.optimizer == "rmsprop" and self.device.type == "cpu"
+            network.reader.words.sparse = sparse
         pretrained = {name: torch.tensor(array) for name, array in self.data.initial.items()}
         network.load_state_dict(pretrained, strict=False)
-        reader, train = network.reader, self.splits["train"]
-        if isinstance(reader, WordReader):
-            reader.words.sparse = self.config.optimizer == "rmsprop" and self.device.type == "cpu"
-        elif self.data.shape.photo_width:
-            network.standardize.fit(inputs.features["photos"], inputs.photos.take(train).values)
-            network.mean_photo.copy_(network.standardize.mean)
-        if isinstance(reader, FrozenReader):
-            sentences = np.unique(inputs.sentences.take(train).values)
-            parts = []
-            for table in self.batcher.text_tables:
-                parts.append(Standardize(table.array.shape[1]))
-                parts[-1].fit(table.array, sentences)
-            if parts:
-                reader.standardize.mean = torch.cat([part.mean for part in parts])
-                reader.standardize.scale = torch.cat([part.scale for part in parts])
-            seen = np.bincount(inputs.terms.take(sentences).values, minlength=self.data.shape.terms)
-            reader.grams.idf.copy_(torch.from_numpy(1 + np.log((1 + len(sentences)) / (1 + seen))))
         return network
+
+    def _measure_photos(self, network: VistaNet) -> None:
+        inputs = self.data.inputs
+        measured = Standardize(self.data.shape.photo_width)
+        measured.fit(inputs.features[PHOTOS], inputs.photos.take(self.splits["train"]).values)
+        if self.config.standardize_photos:
+            network.standardize = measured
+        if self.config.mean_from == "training":
+            network.mean_photo.copy_(measured.mean)
+
+    def _measure_sentences(self, reader: FrozenReader) -> None:
+        inputs = self.data.inputs
+        sentences = np.unique(inputs.sentences.take(self.splits["train"]).values)
+        parts = []
+        for table in self.batcher.text_tables:
+            part = Standardize(table.array.shape[1])
+            part.fit(table.array, sentences)
+            parts.append(part)
+        reader.standardize.mean = torch.cat([part.mean for part in parts])
+        reader.standardize.scale = torch.cat([part.scale for part in parts])
+
+        terms = inputs.terms.take(sentences).values
+        sentences_with_term = np.bincount(terms, minlength=self.data.shape.terms)
+        idf = 1 + np.log((1 + len(sentences)) / (1 + sentences_with_term))
+        reader.grams.idf.copy_(torch.from_numpy(idf))
 
     def one_pass(self, rng: np.random.Generator, batch_size: int) -> list[np.ndarray]:
         rows = rng.permutation(self.splits["train"])
@@ -107,7 +114,8 @@ class VistaNetTask(Task):
         known = labels < logits.shape[2]
         if self.config.calibrate and known.any():
             truth = torch.from_numpy(labels[known])
-            network.trust.copy_(fit_trust(logits[known], truth, self.config.reader == "frozen"))
+            gram_head = isinstance(network.reader, FrozenReader)
+            network.head_weights.copy_(fit_head_weights(logits[known], truth, gram_head))
         return class_scores(labels, network.probabilities(logits).numpy())
 
     def finish(self, network: VistaNet) -> None:

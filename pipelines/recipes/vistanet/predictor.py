@@ -92,12 +92,12 @@ class ReviewPredictor(Predictor):
         """The heads' attention, each counting as much as it does in the prediction."""
         batch, sentences, photos = self._batch(rows)
         verdicts, alpha = self.network.read(batch)
-        trust = (self.network.trust / self.network.trust.sum()).tolist()
+        shares = (self.network.head_weights / self.network.head_weights.sum()).tolist()
         joint = sum(
             w * v.beta * v.gamma[batch.review_of_sentence]
-            for w, v in zip(trust, verdicts, strict=True)
+            for w, v in zip(shares, verdicts, strict=True)
         )
-        plain = sum(w * v.beta for w, v in zip(trust, verdicts, strict=True))
+        plain = sum(w * v.beta for w, v in zip(shares, verdicts, strict=True))
         weights = torch.as_tensor(joint + 1e-9 * plain).double().cpu().numpy()  # [S, J]
         word_weights = None
         if alpha is not None and self.config.attention != "none":

@@ -93,8 +93,8 @@ def prepare_reviews(
                     "Without GloVe, word vectors start at random, unlike the paper's. "
                     "Use --set glove=FILE."
                 )
-            if backbone:
-                initial["mean_photo"] = _mean_photo(config.mean_photo, backbone, addresses[0])
+        if backbone and (config.mean_photo or config.mean_from == "backbone"):
+            initial["mean_photo"] = _mean_photo(config.mean_photo, backbone, addresses[0])
         terms = sentences.terms({term: number for number, term in enumerate(vocabulary)}, tokens)
         if cut := sentences.reviews_cut(encoders):
             note(

@@ -14,6 +14,7 @@ from vistaray.pipelines.inputs.tables import Roles, Row
 from vistaray.pipelines.recipes.base import Recipe, Variant
 from vistaray.pipelines.recipes.ranges import half_to_double, learning_ranges
 from vistaray.pipelines.recipes.request import Examples, Request
+from vistaray.pipelines.recipes.vistanet.settings import upgraded_settings
 from vistaray.pipelines.runtime.console import Stopwatch, note
 
 if TYPE_CHECKING:
@@ -46,6 +47,7 @@ class VistaNetRecipe(Recipe[VistaNetConfig, "LabelledReviews"]):
         "max_words",
         "max_photos",
         "mean_photo",
+        "mean_from",
         "hierarchy",
     )
     headline = ("accuracy", "macro_f1")
@@ -121,6 +123,9 @@ class VistaNetRecipe(Recipe[VistaNetConfig, "LabelledReviews"]):
         """Each group's accuracy comes first, as each city's does in the paper."""
         groups = [name for name in scores if name.startswith("accuracy/")]
         return {name: name.removeprefix("accuracy/") for name in (*groups, *self.headline)}
+
+    def upgraded_settings(self, saved: Mapping[str, Any]) -> dict[str, Any]:
+        return upgraded_settings(saved)
 
     def shape(self, saved: Mapping[str, Any]) -> Shape:
         from vistaray.models.vistanet.data import Shape
