@@ -7,16 +7,17 @@ import lzma
 import os
 import re
 import zipfile
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
 from itertools import chain, islice
 from typing import IO, Any
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from vistaray.models.errors import InputError, suggest
+from vistaray.models.errors import InputError
 from vistaray.pipelines import storage
+from vistaray.pipelines.inputs.columns import Columns
 
 Record = tuple[str, dict[str, Any]]  # where it stands, for messages, and its cells by role
 
@@ -25,49 +26,6 @@ FORMATS = (*DELIMITED, *JSON, ".parquet", ".pq")
 COMPRESSION = re.compile(r"\.(gz|bz2|zst|lz4|xz|zip)$")
 HEADER_WITHIN_LINES = 30
 MAX_LINE_CHARACTERS = 16_000_000
-
-
-def plain(name: object) -> str:
-    """A column's name, whatever its case and spacing."""
-    return re.sub(r"[\s_\ufeff-]+", " ", str(name)).strip().casefold()
-
-
-@dataclass(frozen=True)
-class Columns:
-    """The roles to read. `names` maps a role to the user's name for it."""
-
-    required: Sequence[str]
-    optional: Sequence[str] = ()
-    names: Mapping[str, str] = field(default_factory=dict)
-
-    def find(self, header: Iterable[Any], where: str) -> dict[str, Any]:
-        """For each role that the header has, the header's own spelling."""
-        header, found = list(header), {}
-        for role in (*self.required, *self.optional):
-            wanted = plain(self.names.get(role, role))
-            matches = [name for name in header if plain(name) == wanted]
-            if not matches and role in ("photos", "photo") and role not in self.names:
-                matches = [name for name in header if plain(name) in ("photos", "photo")]
-            if len(matches) > 1:
-                raise InputError(f"{where} has two columns named {wanted!r}. Rename one.")
-            if matches:
-                found[role] = matches[0]
-        return found
-
-    def missing(self, found: Iterable[str]) -> list[str]:
-        named = [role for role in self.optional if role in self.names]
-        return [role for role in (*self.required, *named) if role not in found]
-
-    def require(self, header: Iterable[Any], where: str) -> dict[str, Any]:
-        header = list(header)
-        found = self.find(header, where)
-        for role in self.missing(found):
-            name = self.names.get(role, role)
-            raise InputError(
-                f"{where} has no column {name!r}. Name the right one with --column {role}=NAME. "
-                + suggest(name, (str(column)[:40] for column in header))
-            )
-        return found
 
 
 def _format(path: str) -> str:
@@ -225,7 +183,7 @@ def _parts(folder: str, columns: Columns, encoding: str | None) -> Iterator[Reco
         rest = [
             [r for r in roles if r not in given] for roles in (columns.required, columns.optional)
         ]
-        inside = Columns(rest[0], rest[1], columns.names)
+        inside = replace(columns, required=rest[0], optional=rest[1])
         for where, cells in _file(f"{folder}/{name}", name, inside, encoding):
             yield where, cells | given
 

@@ -4,13 +4,14 @@ import os
 import re
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from vistaray.models.errors import InputError, suggest
 from vistaray.pipelines import storage
 from vistaray.pipelines.inputs import cells
-from vistaray.pipelines.inputs.records import COMPRESSION, Columns, is_path, records
+from vistaray.pipelines.inputs.columns import NO_COLUMN, PHOTO_ROLES, Columns
+from vistaray.pipelines.inputs.records import COMPRESSION, is_path, records
 
 ROLES = ("id", "text", "label", "photos", "group", "split", "photo", "tags", "labels")
 LINK_ROLES = ("source", "target")
@@ -26,6 +27,8 @@ class Row:
     tags: tuple[str, ...] = ()
     split: str = ""
     group: str = ""
+    numbered: bool = False  # the table gave it no id, so `id` is its number from 0
+    marked_up: str = ""  # the text before its HTML was taken out, if it had any
 
 
 @dataclass(frozen=True)
@@ -36,6 +39,9 @@ class Reading:
     encoding: str | None = None
     allow_private_urls: bool = False
     max_unreadable: float = 0.1
+    # The `columns` that a model was trained with. Each is used if the table has such a column and
+    # `columns` names no other; else the role's ordinary name is.
+    remembered: Mapping[str, str] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         for role in self.columns:
@@ -43,6 +49,17 @@ class Reading:
                 raise InputError(f"--column {role}: there is no such role. {suggest(role, known)}")
         if not 0 <= self.max_unreadable <= 1:
             raise InputError("--max-unreadable is a share of the photos, from 0 to 1.")
+
+    def for_model(self, remembered: Mapping[str, str], reads_photos: bool) -> "Reading":
+        """As a trained model reads a table. One of text alone does not look for photos."""
+        columns = dict(self.columns)
+        if not reads_photos:
+            columns |= dict.fromkeys(PHOTO_ROLES, NO_COLUMN)
+        return replace(self, columns=columns, remembered=remembered)
+
+    def roles(self, required: Sequence[str], optional: Sequence[str] = ()) -> Columns:
+        optional = [role for role in optional if role not in required]
+        return Columns(required, optional, self.columns, self.remembered)
 
 
 @dataclass(frozen=True)
@@ -57,26 +74,20 @@ class Roles:
 
     def to_train(self, reading: Reading, link_by: str | None = None) -> Columns:
         required = [self.needed, self.target]
-        names = dict(reading.columns)
         if link_by:
             required.append("group")
-            names["group"] = link_by
-        return self._columns(required, [*self.more_inputs, *self.others], names)
+            reading = replace(reading, columns={**reading.columns, "group": link_by})
+        return reading.roles(required, ["id", *self.more_inputs, *self.others])
 
     def to_score(self, reading: Reading) -> Columns:
         """A target that is also an input, as tags are, may be absent."""
         if self.target not in self.more_inputs:
             return self.to_train(reading)
-        return self._columns([self.needed], [*self.more_inputs, *self.others], reading.columns)
+        return reading.roles([self.needed], ["id", *self.more_inputs, *self.others])
 
     def to_predict(self, reading: Reading, also: Sequence[str] = ()) -> Columns:
         """Prediction reads no other column, so a fault in one does not stop it."""
-        return self._columns([self.needed], [*self.more_inputs, *also], reading.columns)
-
-    @staticmethod
-    def _columns(required: list[str], optional: list[str], names: Mapping[str, str]) -> Columns:
-        optional = [role for role in ("id", *optional) if role not in required]
-        return Columns(required, optional, names)
+        return reading.roles([self.needed], ["id", *self.more_inputs, *also])
 
 
 def table_name(source: Any) -> str:
@@ -137,7 +148,9 @@ def stream_rows(
             raise InputError(
                 f"{where}: photo holds {len(row.photos)} photos. Give each its own row."
             )
-        row.id = row.id or str(number)
+        if not row.id:
+            row.id = str(number)
+            row.numbered = True
         yield row
 
 

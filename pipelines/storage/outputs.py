@@ -61,3 +61,23 @@ def writer_for(path: str) -> Callable[[Chunks, pa.Schema], None]:
             write(draft, chunks, schema)
 
     return publish
+
+
+def _real(path: str) -> str:
+    return path if storage.is_s3(path) else os.path.realpath(path)
+
+
+def output_apart_from(table: object, path: str | os.PathLike[str], option: str) -> str:
+    """The absolute path for an output, unless it would replace or join the input `table`."""
+    output = storage.output_path(path, option, spare=table)
+    if not isinstance(table, str | os.PathLike):
+        return output
+    folder = storage.absolute(table)
+    inside = _real(output).startswith(f"{_real(folder)}/")
+    # A part may also be a link to a file that lies elsewhere.
+    if inside or any(_real(part.path) == _real(output) for part in storage.listing(folder)):
+        raise InputError(
+            f"{option} {path} is in the input folder, where it would replace a part of the table "
+            "or be read as one. Choose a place outside it."
+        )
+    return output

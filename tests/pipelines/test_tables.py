@@ -239,3 +239,17 @@ def test_what_spreadsheets_leave_among_stars_is_no_class(table, capsys):
     assert (
         "Left out 5 row(s) without a label, such as table.jsonl, line 5" in capsys.readouterr().err
     )
+
+
+def test_a_remembered_column_is_a_fallback():
+    roles = recipe_named("vistanet").roles
+
+    def text_of(row, **columns):
+        reading = Reading(columns).for_model({"text": "body", "id": "key"}, reads_photos=True)
+        return read_rows([row], roles.to_predict(reading))[0].text
+
+    assert text_of({"body": "remembered", "text": "ordinary"}) == "remembered"
+    assert text_of({"text": "ordinary"}) == "ordinary"
+    assert text_of({"body": "remembered", "note": "named"}, text="note") == "named"
+    with pytest.raises(InputError, match="no column 'note'"):
+        text_of({"body": "remembered"}, text="note")
