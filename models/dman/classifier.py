@@ -1,81 +1,135 @@
 """Label classifiers. They read the embedding but send no gradient into it."""
 
+import math
+
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from vistaray.models.dman.embedders import Seen, Shape
+from vistaray.models.dman.embedders import PhotoBatch, RegionDropout, Shape
 from vistaray.models.kernels.linear import Linear
 from vistaray.models.layers import Dropout, Standardize
 from vistaray.models.metrics import mean_average_precision
 
+FIRST_WIDTH = 512  # the paper gives the number of layers, but not their sizes
+SECOND_WIDTH = 256
+
 
 def three_layers(inputs: int, labels: int, dropout: float) -> nn.Sequential:
     return nn.Sequential(
-        *(Dropout(dropout), Linear(inputs, 512), nn.GELU()),
-        *(Dropout(dropout), Linear(512, 256), nn.GELU()),
-        *(Dropout(dropout), Linear(256, labels)),
+        Dropout(dropout),
+        Linear(inputs, FIRST_WIDTH),
+        nn.GELU(),
+        Dropout(dropout),
+        Linear(FIRST_WIDTH, SECOND_WIDTH),
+        nn.GELU(),
+        Dropout(dropout),
+        Linear(SECOND_WIDTH, labels),
     )
 
 
 class EmbeddingClassifier(nn.Module):
     """The paper's: three layers, trained after the embedding is frozen."""
 
-    EPOCHS, BATCH = 20, 128
+    view_weights = (1.0,)
+    # The paper does not say how it is trained. Every embedder gets the same, to compare fairly.
+    EPOCHS = 20
+    BATCH = 128
+    FEWEST_STEPS_IN_EPOCH = 10  # a small table is repeated
+    PEAK_LR = 2e-3
+    WARM_UP = 0.1  # the share of the steps in which the rate climbs to its peak
+    WEIGHT_DECAY = 0.05
 
     def __init__(self, width: int, labels: int, dropout: float) -> None:
         super().__init__()
-        self.standardize, self.layers = Standardize(width), three_layers(width, labels, dropout)
+        self.standardize = Standardize(width)
+        self.layers = three_layers(width, labels, dropout)
 
     def forward(self, embedding: Tensor) -> Tensor:
-        return self.layers(self.standardize(embedding))
+        """[B, 1, labels]"""
+        return self.layers(self.standardize(embedding))[:, None]
 
     def fit(self, train: tuple[Tensor, Tensor], valid: tuple[Tensor, Tensor]) -> None:
-        """Keep the epoch with the best validation mAP, or the last if there are no such rows."""
-        (x, y), device = train, self.standardize.mean.device
-        self.standardize.fit(x.numpy(), torch.arange(len(x)).numpy())
+        """From embeddings and label flags. Keeps the epoch with the best validation mAP, or the
+        last if there are no such rows."""
+        embeddings, labels = train
+        count = len(embeddings)
+        device = self.standardize.mean.device
+        self.standardize.fit(embeddings.numpy(), torch.arange(count).numpy())
         self.to(device).requires_grad_(True)
-        passes = -(-10 * self.BATCH // len(x))  # at least ten steps an epoch
-        steps = self.EPOCHS * -(-passes * len(x) // self.BATCH)
-        optimizer = torch.optim.AdamW(self.parameters(), weight_decay=0.05, fused=True)
-        schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, 2e-3, steps, pct_start=0.1)
-        best = -1.0, self.state_dict()
+
+        repeats = math.ceil(self.FEWEST_STEPS_IN_EPOCH * self.BATCH / count)
+        steps = self.EPOCHS * math.ceil(repeats * count / self.BATCH)
+        optimizer = torch.optim.AdamW(self.parameters(), weight_decay=self.WEIGHT_DECAY, fused=True)
+        schedule = torch.optim.lr_scheduler.OneCycleLR(
+            optimizer, self.PEAK_LR, steps, pct_start=self.WARM_UP
+        )
+
+        best_score = -math.inf
+        best_weights = self.state_dict()
         for _ in range(self.EPOCHS):
             self.train()
-            for rows in (torch.randperm(passes * len(x)) % len(x)).split(self.BATCH):
+            order = torch.randperm(repeats * count) % count
+            for rows in order.split(self.BATCH):
                 optimizer.zero_grad()
-                F.binary_cross_entropy_with_logits(
-                    self(x[rows].to(device)), y[rows].to(device)
-                ).backward()
+                logits = self(embeddings[rows].to(device))[:, 0]
+                F.binary_cross_entropy_with_logits(logits, labels[rows].to(device)).backward()
                 optimizer.step()
                 schedule.step()
-            with torch.no_grad():
-                logits = self.eval()(valid[0].to(device)).cpu()
-            if (score := mean_average_precision(valid[1].numpy(), logits.numpy())) >= best[0]:
-                best = score, {name: value.clone() for name, value in self.state_dict().items()}
-        self.load_state_dict(best[1])
+            score = self._score(*valid)
+            if score >= best_score:
+                best_score = score
+                best_weights = {name: value.clone() for name, value in self.state_dict().items()}
+        self.load_state_dict(best_weights)
+
+    @torch.no_grad()
+    def _score(self, embeddings: Tensor, labels: Tensor) -> float:
+        self.eval()
+        logits = self(embeddings.to(self.standardize.mean.device))[:, 0]
+        return mean_average_precision(labels.numpy(), logits.cpu().numpy())
 
 
 class FullClassifier(nn.Module):
-    """Two views, each with its own loss. One reads the embedding, the frozen features and the
-    photo's own tags. In the other each label attends over the regions, which finds small things."""
+    """Two views of the labels, each with its own loss:
 
-    def __init__(self, width: int, shape: Shape, size: int, dropout: float) -> None:
+    1. Three layers on the embedding, the photo's summary and its own tags.
+    2. Each label attends over the regions, which finds small things.
+    """
+
+    view_weights = (1 / 3, 2 / 3)  # an average that leans on the regions, until it is calibrated
+    # Each of the summary's hundreds of values is about 1 in size. Beside them, the embedding and
+    # the tags would be drowned out as vectors of length 1, so they are given this length.
+    INPUT_LENGTH = 8
+
+    def __init__(self, width: int, shape: Shape, hidden: int, dropout: float) -> None:
         super().__init__()
-        own_tags = shape.meaning_width or len(shape.tags)
-        self.layers = three_layers(
-            width + shape.summary_width + own_tags, len(shape.labels), dropout
-        )
-        self.region = Linear(shape.region_width, size)
-        self.attend = Linear(size, 2 * len(shape.labels))
-        self.dropout, self.rate = Dropout(dropout), dropout
+        labels = len(shape.labels)
+        tags_width = shape.meaning_width or len(shape.tags)
+        self.layers = three_layers(width + shape.summary_width + tags_width, labels, dropout)
+        self.region = Linear(shape.region_width, hidden)
+        self.attend = Linear(hidden, 2 * labels)  # for each label, where to look and what is there
+        self.region_dropout = RegionDropout(dropout)
+        self.share_without_tags = dropout
 
-    def forward(self, embedding: Tensor, seen: Seen, tags: Tensor) -> Tensor:
-        """[B, 2, labels]. Some photos lose their tags in training, as they may in use."""
-        if self.training:
-            tags = tags * (torch.rand_like(tags[:, :1]) >= self.rate)
-        told = F.normalize(tags @ seen.meanings if seen.meanings.shape[1] else tags)
-        flat = self.layers(torch.cat([8 * F.normalize(embedding), seen.summary, 8 * told], 1))
-        h = F.gelu(self.region(seen.regions))
-        where, what = self.attend(h * self.dropout(torch.ones_like(h[:, :1]))).chunk(2, 2)
-        return torch.stack([flat, (torch.softmax(where, 1) * what).sum(1)], 1)
+    def forward(self, embedding: Tensor, photos: PhotoBatch, own_tags: Tensor) -> Tensor:
+        """[B, 2, labels]"""
+        whole_view = self._whole_view(embedding, photos, own_tags)
+        return torch.stack([whole_view, self._region_view(photos)], 1)
+
+    def _whole_view(self, embedding: Tensor, photos: PhotoBatch, own_tags: Tensor) -> Tensor:
+        if self.training:  # some photos lose their tags, as they may in use
+            keeps_tags = torch.rand_like(own_tags[:, :1]) >= self.share_without_tags
+            own_tags = own_tags * keeps_tags
+        if photos.meanings.shape[1]:
+            own_tags = own_tags @ photos.meanings
+        inputs = [
+            self.INPUT_LENGTH * F.normalize(embedding),
+            photos.summary,
+            self.INPUT_LENGTH * F.normalize(own_tags),
+        ]
+        return self.layers(torch.cat(inputs, 1))
+
+    def _region_view(self, photos: PhotoBatch) -> Tensor:
+        hidden = self.region_dropout(F.gelu(self.region(photos.regions)))
+        where, what = self.attend(hidden).chunk(2, 2)  # each [B, D, labels]
+        return (torch.softmax(where, 1) * what).sum(1)

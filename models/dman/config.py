@@ -8,6 +8,8 @@ from vistaray.models.config import MINILM, VGG16, Config, within
 PAPER: dict[str, Any] = {
     "embedder": "paper",
     "backbone": VGG16,
+    "whole_photo": False,
+    "standardize_regions": False,
     "tag_encoder": None,
     "hidden_size": 128,
     "second_size": 32,
@@ -53,6 +55,8 @@ class DmanConfig(Config):
     # `plain` and `cca` are baselines with a closed form.
     embedder: Literal["sharp", "paper", "plain", "cca"] = "sharp"
     attention: bool = True
+    whole_photo: bool = True
+    standardize_regions: bool = True
     max_tags: int = within(1000, ge=1)
     tag_encoder: str | None = MINILM
     hidden_size: int = within(128, ge=1)

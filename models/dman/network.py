@@ -6,9 +6,10 @@ import torch
 from torch import Tensor, nn
 
 from vistaray.models.dman.baselines import CcaEmbedder, PlainEmbedder
+from vistaray.models.dman.calibration import mixed, starting_mix
 from vistaray.models.dman.classifier import EmbeddingClassifier, FullClassifier
 from vistaray.models.dman.config import DmanConfig
-from vistaray.models.dman.embedders import Embedder, PaperEmbedder, Seen, Shape
+from vistaray.models.dman.embedders import Embedder, PaperEmbedder, PhotoBatch, Shape
 from vistaray.models.dman.sharp import SharpEmbedder
 from vistaray.models.layers import Standardize
 
@@ -18,110 +19,99 @@ EMBEDDERS = {
     "plain": PlainEmbedder,
     "cca": CcaEmbedder,
 }
+HALF_PRECISION_ERROR = 0.05  # how far apart two roundings of one feature may be
+
+
+class Logits(NamedTuple):
+    embedding: Tensor  # [B, width]
+    tags: Tensor  # [B, views, L]
+    labels: Tensor  # [B, views, labels]
 
 
 class Outcome(NamedTuple):
-    embedding: Tensor
-    tags: Tensor
-    labels: Tensor
+    embedding: Tensor  # [B, width]
+    tags: Tensor  # [B, L] probabilities
+    labels: Tensor  # [B, labels] probabilities
 
 
 class Dman(nn.Module):
     meanings: Tensor
-    # A weight for each view of the logits, then a shift. Calibration adjusts them.
     tag_mix: Tensor
     label_mix: Tensor
 
     def __init__(self, config: DmanConfig, shape: Shape) -> None:
         super().__init__()
-        self.shape, self.raw_regions = shape, config.embedder == "paper"
+        self.shape = shape
+        self.standardizes_regions = config.standardize_regions
         self.standardize_regions = Standardize(shape.region_width)
         self.standardize_summary = Standardize(shape.summary_width)
         self.register_buffer("meanings", torch.zeros(len(shape.tags), shape.meaning_width))
         self.embedder: Embedder = EMBEDDERS[config.embedder](config, shape)
-        self.classifier: FullClassifier | EmbeddingClassifier | None = None
-        width = self.embedder.width
-        if shape.labels and config.classifier == "full" and not config.closed_form:
-            self.classifier = FullClassifier(width, shape, 2 * config.hidden_size, config.dropout)
-        elif shape.labels:
-            self.classifier = EmbeddingClassifier(width, len(shape.labels), config.dropout)
-            self.classifier.requires_grad_(False)  # until the embedding is finished
-        label_views = [1 / 3, 2 / 3] if isinstance(self.classifier, FullClassifier) else [1.0]
-        self.register_buffer("tag_mix", torch.tensor([*self.embedder.mix, 0.0]))
-        self.register_buffer("label_mix", torch.tensor([*label_views, 0.0]))
+        self.classifier = _classifier(config, shape, self.embedder.width)
+        label_weights = self.classifier.view_weights if self.classifier else (1.0,)
+        self.register_buffer("tag_mix", starting_mix(self.embedder.view_weights))
+        self.register_buffer("label_mix", starting_mix(label_weights))
+
+    @property
+    def reads_summary(self) -> bool:
+        return self.embedder.reads_summary or isinstance(self.classifier, FullClassifier)
 
     @staticmethod
     def summarize(regions: Tensor, whole: Tensor | None) -> Tensor:
         return regions.mean(1) if whole is None else whole
 
-    def see(self, regions: Tensor, whole: Tensor | None) -> Seen:
+    def see(self, regions: Tensor, whole: Tensor | None) -> PhotoBatch:
         summary = self.standardize_summary(self.summarize(regions, whole))
-        regions = regions if self.raw_regions else self.standardize_regions(regions)
-        return Seen(regions, summary, self.meanings)
+        if self.standardizes_regions:
+            regions = self.standardize_regions(regions)
+        return PhotoBatch(regions, summary, self.meanings)
 
-    def forward(self, regions: Tensor, whole: Tensor | None, own_tags: Tensor) -> Tensor:
-        """Everything side by side in one matrix, for ranks to exchange. `parts` divides it.
-        The photo's own tags reach the labels and nothing else."""
-        seen = self.see(regions, whole)
-        embedding, tags = self.embedder(seen)
-        parts = [embedding, tags.flatten(1)]
+    def forward(self, regions: Tensor, whole: Tensor | None, own_tags: Tensor) -> Logits:
+        """All that trains together. The photo's own tags reach the labels and nothing else. The
+        paper's classifier trains afterwards, so its labels are left to `with_labels`."""
+        photos = self.see(regions, whole)
+        embedding, tags = self.embedder(photos)
         if isinstance(self.classifier, FullClassifier):
-            parts.append(self.classifier(embedding.detach(), seen, own_tags).flatten(1))
-        return torch.cat([part.to(regions.dtype) for part in parts], 1)
+            labels = self.classifier(embedding.detach(), photos, own_tags)
+        else:
+            labels = tags.new_zeros(len(tags), 1, 0)
+        # Under autocast some come out in half precision; the losses are taken in full.
+        return Logits(embedding.float(), tags.float(), labels.float())
+
+    def with_labels(self, logits: Logits) -> Logits:
+        if not isinstance(self.classifier, EmbeddingClassifier):
+            return logits
+        labels = self.classifier(logits.embedding.to(self.meanings.device))
+        return logits._replace(labels=labels.to(logits.embedding.device))
+
+    def outcome(self, logits: Logits) -> Outcome:
+        logits = self.with_labels(logits)
+        tags = mixed(logits.tags, self.tag_mix).sigmoid()
+        labels = mixed(logits.labels, self.label_mix).sigmoid()
+        return Outcome(logits.embedding, tags, labels)
 
     def maps(self, regions: Tensor, whole: Tensor | None) -> Tensor:
         """[B, L, D]: where each tag looks."""
-        width, in_summary = regions.shape[2], None
+        return self.embedder.maps(self.see(regions, whole), self._summary_terms(regions, whole))
+
+    def _summary_terms(self, regions: Tensor, whole: Tensor | None) -> Tensor | None:
+        """Most backbones' summaries end with the mean of the regions. What is read from that part
+        can be traced back to each region."""
+        width = regions.shape[2]
         end = self.summarize(regions, whole)[:, -width:]
-        if end.shape[1] == width and torch.allclose(end, regions.mean(1), rtol=0.05, atol=0.05):
-            in_summary = regions * self.standardize_summary.scale[-width:]
-        return self.embedder.maps(self.see(regions, whole), in_summary)
-
-    def parts(self, packed: Tensor) -> Outcome:
-        """With logits as [B, views, n]. There are no labels unless they train alongside."""
-        width, views = self.embedder.width, len(self.embedder.mix)
-        end = width + views * len(self.shape.tags)
-        tags, labels = packed[:, width:end], packed[:, end:]
-        labels = labels.unflatten(1, (len(self.label_mix) - 1, labels.shape[1] // 2))
-        return Outcome(packed[:, :width], tags.unflatten(1, (views, -1)), labels)
-
-    def logits(self, packed: Tensor) -> Outcome:
-        found = self.parts(packed)
-        if isinstance(self.classifier, EmbeddingClassifier):
-            labels = self.classifier(found.embedding.to(self.meanings.device))
-            return found._replace(labels=labels.to(packed.device)[:, None])
-        return found
-
-    def outcome(self, packed: Tensor) -> Outcome:
-        """With tags and labels as probabilities, [B, n]."""
-        embedding, tags, labels = self.logits(packed)
-        return Outcome(
-            embedding, mixed(tags, self.tag_mix).sigmoid(), mixed(labels, self.label_mix).sigmoid()
-        )
+        if end.shape[1] != width:
+            return None
+        if not torch.allclose(end, regions.mean(1), HALF_PRECISION_ERROR, HALF_PRECISION_ERROR):
+            return None
+        return regions * self.standardize_summary.scale[-width:]
 
 
-def mixed(views: Tensor, mix: Tensor) -> Tensor:
-    mix = mix.to(views.device)
-    return (views * mix[:-1, None]).sum(1) + mix[-1]
-
-
-def calibrated(views: Tensor, truth: Tensor, mix: Tensor) -> Tensor:
-    """The mix that makes `truth` likeliest, held near the given one when rows are few."""
-    views, truth, mix = views.double(), truth.double(), mix.cpu().double()
-    change = torch.zeros_like(mix, requires_grad=True)
-    optimizer = torch.optim.LBFGS([change], max_iter=10, line_search_fn="strong_wolfe")
-
-    def changed() -> Tensor:
-        return torch.cat([mix[:-1] * change[:-1].exp(), mix[-1:] + change[-1:]])
-
-    def loss() -> Tensor:
-        optimizer.zero_grad()
-        fit = nn.functional.binary_cross_entropy_with_logits(
-            mixed(views, changed()), truth, reduction="sum"
-        )
-        total = (fit + 10 * (change[:-1] ** 2).sum() + change[-1] ** 2) / (1 + truth.sum())
-        total.backward()
-        return total
-
-    optimizer.step(loss)
-    return changed().detach()
+def _classifier(
+    config: DmanConfig, shape: Shape, width: int
+) -> FullClassifier | EmbeddingClassifier | None:
+    if not shape.labels:
+        return None
+    if config.classifier == "full" and not config.closed_form:
+        return FullClassifier(width, shape, 2 * config.hidden_size, config.dropout)
+    classifier = EmbeddingClassifier(width, len(shape.labels), config.dropout)
+    return classifier.requires_grad_(False)  # until the embedding is finished

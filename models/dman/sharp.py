@@ -1,4 +1,5 @@
-"""The default preset's embedder."""
+"""The default preset's embedder. It is called sharp because nothing caps a region's share of a
+tag's attention, as the paper's tanh does."""
 
 import math
 
@@ -8,11 +9,17 @@ from torch.nn import functional as F
 
 from vistaray.models.dman.baselines import ridge_weights
 from vistaray.models.dman.config import DmanConfig
-from vistaray.models.dman.embedders import Embedder, Seen, Shape
+from vistaray.models.dman.embedders import Embedder, PhotoBatch, RegionDropout, Shape
+from vistaray.models.kernels.evidence import ChunkedRegionEvidence
 from vistaray.models.kernels.linear import Linear, linear
 from vistaray.models.layers import Dropout
 
-SCORES_AT_ONCE = 1 << 20
+# Each view's weight in a tag's logit. Calibration starts from these and fits them on validation.
+REGION_WEIGHT = 1.0  # trained as a logit, so it counts as it is
+TRUNK_WEIGHT = 0.0  # that view is there to train the trunk; no map could show its evidence
+RIDGE_WEIGHT = 2.5  # above 1, since a ridge shrinks its estimates towards 0
+RIDGE_STRENGTH = 1.0  # as a multiple of the features' mean variance
+OWN_VECTOR_SPREAD = 0.02  # small, so that a tag starts out as its meaning
 
 
 class TagVectors(nn.Module):
@@ -22,92 +29,89 @@ class TagVectors(nn.Module):
     def __init__(self, shape: Shape, width: int) -> None:
         super().__init__()
         self.shared = Linear(shape.meaning_width, width) if shape.meaning_width else None
-        self.own = nn.Parameter(torch.randn(len(shape.tags), width) * 0.02)
+        self.own = nn.Parameter(torch.randn(len(shape.tags), width) * OWN_VECTOR_SPREAD)
 
     def forward(self, meanings: Tensor) -> Tensor:
         return self.own + self.shared(meanings) if self.shared else self.own
 
 
 class SharpEmbedder(Embedder):
-    """Three views of the tags. In the first, a tag's evidence is that of its best regions, with no
-    tanh to flatten it, so the maps are sharp. The second only teaches the trunk, from which the
-    embedding comes. The third is ridge regression, which learns rare tags better than descent."""
+    """Three views of the tags:
 
-    mix = (1.0, 0.0, 2.5)
+    1. Regions. A tag's evidence is a soft maximum of its scores over the regions.
+    2. Trunk. One hidden layer on the whole photo, from which the embedding comes too.
+    3. Ridge regression on the photo's summary, which learns rare tags better than descent does.
+    """
+
+    view_weights = (REGION_WEIGHT, TRUNK_WEIGHT, RIDGE_WEIGHT)
     trained_views = 2
-    prior: Tensor
+    prior: Tensor  # each tag's logit before the photo is looked at
     ridge: Tensor
 
     def __init__(self, config: DmanConfig, shape: Shape) -> None:
         super().__init__()
-        size, self.width, self.attention = config.hidden_size, config.second_size, config.attention
-        self.region = Linear(shape.region_width, size)
-        self.trunk = Linear(shape.summary_width + size, 2 * size)
-        self.embed = Linear(2 * size, self.width)
-        self.local_tags, self.whole_tags = TagVectors(shape, size), TagVectors(shape, 2 * size)
-        self.bias = nn.Parameter(torch.zeros(2, len(shape.tags)))
+        self.width = config.second_size
+        self.attention = config.attention
+        hidden = config.hidden_size
+        trunk_width = 2 * hidden
+        self.region = Linear(shape.region_width, hidden)
+        self.trunk = Linear(shape.summary_width + hidden, trunk_width)
+        self.embed = Linear(trunk_width, self.width)
+        self.local_tags = TagVectors(shape, hidden)
+        self.whole_tags = TagVectors(shape, trunk_width)
+        self.bias = nn.Parameter(torch.zeros(self.trained_views, len(shape.tags)))
         self.register_buffer("prior", torch.zeros(len(shape.tags)))
         self.register_buffer("ridge", torch.zeros(shape.summary_width, len(shape.tags)))
+        self.evidence = ChunkedRegionEvidence()
         self.dropout = Dropout(config.dropout)
+        self.region_dropout = RegionDropout(config.dropout)
 
     def start_from(self, summaries: Tensor, tags: Tensor) -> None:
+        """Fit the parts that have a closed form."""
+        # One more photo with the tag and one more without keep every rate off 0 and 1.
         rates = (tags.sum(0) + 1) / (len(tags) + 2)
         self.prior = torch.logit(rates)
-        self.ridge = ridge_weights(summaries, (tags - rates) / rates.sqrt(), 1.0)
+        # Divided by their spread, rare tags get scores of the same size as common ones.
+        surprises = (tags - rates) / rates.sqrt()
+        self.ridge = ridge_weights(summaries, surprises, RIDGE_STRENGTH)
 
-    def _regions(self, seen: Seen) -> Tensor:
-        h = F.gelu(self.region(seen.regions))  # [B, D, H]
-        return h * self.dropout(torch.ones_like(h[:, :1]))
+    def _hidden_regions(self, photos: PhotoBatch) -> Tensor:
+        """[B, D, H]"""
+        return self.region_dropout(F.gelu(self.region(photos.regions)))
 
-    def _evidence(self, h: Tensor, tags: Tensor) -> Tensor:
-        """[B, L]. A CPU takes a few photos at a time, so that [photos, D, L] stays in cache."""
-        h = h if self.attention else h.mean(1, keepdim=True)
-        photos = max(1, SCORES_AT_ONCE // (h.shape[1] * len(tags))) if h.is_cpu else len(h)
-        return torch.cat([log_mean_exp(linear(some, tags)) for some in h.split(photos)])
+    def forward(self, photos: PhotoBatch) -> tuple[Tensor, Tensor]:
+        hidden = self._hidden_regions(photos)
+        region_tags = self.local_tags(photos.meanings)
+        looked_at = hidden if self.attention else hidden.mean(1, keepdim=True)
+        region_view = self.evidence(looked_at, region_tags)
 
-    def maps(self, seen: Seen, in_summary: Tensor | None = None) -> Tensor:
-        """Each region's evidence in both views that count. It is blurred, because a transformer's
-        patches just outside an object see that object too, and would often hold the peak."""
-        if not self.attention:
-            return super().maps(seen)
-        z = linear(self._regions(seen), self.local_tags(seen.meanings))  # [B, D, L]
-        if in_summary is not None:
-            z = z + self.mix[2] * in_summary @ self.ridge[-in_summary.shape[2] :]
-        z, side = (z - z.mean(1, keepdim=True)).mT, math.isqrt(z.shape[1])
-        if side**2 == z.shape[2] and side > 2:
-            near = (torch.arange(side)[:, None] - torch.arange(side)).abs().to(z)
-            blur = (2 - near).clamp(min=0) / 4  # 1/4, 1/2, 1/4
-            z = z @ torch.kron(blur, blur)
-        return torch.softmax(z, 2)
+        whole_photo = self.dropout(torch.cat([photos.summary, hidden.amax(1)], 1))
+        trunk = self.dropout(F.gelu(self.trunk(whole_photo)))
+        trunk_view = linear(trunk, self.whole_tags(photos.meanings))
 
-    def forward(self, seen: Seen) -> tuple[Tensor, Tensor]:
-        h = self._regions(seen)
-        local = self._evidence(h, self.local_tags(seen.meanings))
-        trunk = self.dropout(torch.cat([seen.summary, h.amax(1)], 1))
-        trunk = self.dropout(F.gelu(self.trunk(trunk)))
-        views = local, linear(trunk, self.whole_tags(seen.meanings))
-        logits = torch.stack(views, 1) + self.bias + self.prior
-        logits = torch.cat([logits, (seen.summary @ self.ridge)[:, None]], 1)
+        trained = torch.stack([region_view, trunk_view], 1) + self.bias + self.prior
+        ridge_view = photos.summary @ self.ridge
+        logits = torch.cat([trained, ridge_view[:, None]], 1)
         return F.normalize(self.embed(trunk)), logits
 
-
-class _LogMeanExp(torch.autograd.Function):
-    """Its gradient is the softmax, which the forward pass has all but computed already."""
-
-    @staticmethod
-    def forward(ctx: torch.autograd.function.FunctionCtx, z: Tensor) -> Tensor:
-        top = z.amax(1, keepdim=True)
-        weights = (z - top).clamp_(min=-60).mul_(math.log2(math.e)).exp2_()  # quicker than exp
-        total = weights.sum(1, keepdim=True)
-        ctx.save_for_backward(weights, total)
-        return (top + (total / z.shape[1]).log()).squeeze(1)
-
-    @staticmethod
-    def backward(ctx: torch.autograd.function.FunctionCtx, grad: Tensor) -> Tensor:
-        weights, total = ctx.saved_tensors  # type: ignore[attr-defined]
-        return weights * (grad[:, None] / total)
+    def maps(self, photos: PhotoBatch, summary_terms: Tensor | None = None) -> Tensor:
+        """Each region's evidence in the two views that count."""
+        if not self.attention:
+            return super().maps(photos)
+        scores = linear(self._hidden_regions(photos), self.local_tags(photos.meanings))  # [B, D, L]
+        if summary_terms is not None:
+            ridge_on_regions = self.ridge[-summary_terms.shape[2] :]
+            scores = scores + RIDGE_WEIGHT * summary_terms @ ridge_on_regions
+        centred = scores - scores.mean(1, keepdim=True)
+        return torch.softmax(_blurred(centred.mT), 2)
 
 
-def log_mean_exp(z: Tensor) -> Tensor:
-    """A soft maximum over regions: Σ a z plus the entropy of a = softmax(z), up to a constant."""
-    return _LogMeanExp.apply(z)
+def _blurred(scores: Tensor) -> Tensor:
+    """[B, L, D], blurred if the regions form a square. A transformer's patches just outside an
+    object see that object too, and would often hold the peak."""
+    side = math.isqrt(scores.shape[2])
+    if side**2 != scores.shape[2] or side <= 2:
+        return scores
+    steps_apart = (torch.arange(side)[:, None] - torch.arange(side)).abs().to(scores)
+    along_one_side = (2 - steps_apart).clamp(min=0) / 4  # 1/4, 1/2, 1/4
+    return scores @ torch.kron(along_one_side, along_one_side)

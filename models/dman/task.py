@@ -10,11 +10,12 @@ from torch.nn import functional as F
 
 from vistaray.models.devices import Features, send
 from vistaray.models.dman.baselines import LinearEmbedder
+from vistaray.models.dman.calibration import calibrated
 from vistaray.models.dman.classifier import EmbeddingClassifier
 from vistaray.models.dman.config import DmanConfig
 from vistaray.models.dman.embedders import Shape
 from vistaray.models.dman.links import Links, Triplets
-from vistaray.models.dman.network import Dman, Outcome, calibrated
+from vistaray.models.dman.network import Dman, Logits
 from vistaray.models.dman.scores import photo_scores
 from vistaray.models.dman.sharp import SharpEmbedder
 from vistaray.models.metrics import Scores, auc
@@ -81,11 +82,21 @@ class DmanTask(Task):
         photos = self.photos[rows]
         return self.regions[photos], self.whole[photos] if self.whole else None
 
-    def _run(self, network: Any, rows: np.ndarray) -> Tensor:
+    def _run(self, network: Any, rows: np.ndarray) -> Logits:
         return network(*self._pixels(rows), send(self._tags(rows), self.device))
 
-    def _infer(self, network: Dman, rows: np.ndarray) -> Tensor:
-        return self.ranks.infer(lambda part: self._run(network, part), rows, INFERENCE_BATCH)
+    def _infer(self, network: Dman, rows: np.ndarray) -> Logits:
+        """Ranks exchange one matrix, so the outputs travel side by side and are parted again."""
+        shapes: list[torch.Size] = []
+
+        def side_by_side(some: np.ndarray) -> Tensor:
+            outputs = self._run(network, some)
+            shapes[:] = [output.shape[1:] for output in outputs]
+            return torch.cat([output.flatten(1) for output in outputs], 1)
+
+        matrix = self.ranks.infer(side_by_side, rows, INFERENCE_BATCH)
+        parts = matrix.split([shape.numel() for shape in shapes], 1)
+        return Logits(*(p.reshape(len(rows), *s) for p, s in zip(parts, shapes, strict=True)))
 
     def _summaries(self, rows: np.ndarray) -> Tensor:
         if self.whole:
@@ -101,14 +112,14 @@ class DmanTask(Task):
         if self.data.shape.meaning_width:
             meanings = torch.tensor(self.data.features["meanings"]).float()
             network.meanings = F.normalize(meanings - meanings.mean(0))
-        if isinstance(network.embedder, LinearEmbedder | SharpEmbedder):
+        if network.reads_summary:
             rows, valid = _spaced(train, MOST_ROWS_IN_MEMORY), _spaced(self.splits["valid"], 5000)
             summaries = self._summaries(rows)
             network.standardize_summary.fit(summaries.numpy(), np.arange(len(rows)))
             sample = network.standardize_summary(summaries), torch.from_numpy(self._tags(rows))
             if isinstance(network.embedder, SharpEmbedder):
                 network.embedder.start_from(*sample)
-            else:
+            elif isinstance(network.embedder, LinearEmbedder):
                 held = network.standardize_summary(self._summaries(valid))
                 network.embedder.fit(sample, (held, torch.from_numpy(self._tags(valid))))
         return network
@@ -130,7 +141,7 @@ class DmanTask(Task):
         np.add.at(own, (borrowers, lenders.values), self.config.neighbour_tags / (2 * NEIGHBOURS))
         return np.minimum(own, 1)
 
-    def _own_losses(self, found: Outcome, rows: np.ndarray, targets: np.ndarray) -> Tensor:
+    def _own_losses(self, found: Logits, rows: np.ndarray, targets: np.ndarray) -> Tensor:
         """[rows]: each photo's loss on its tags and labels."""
         tags, labels = found.tags[:, : self.network.embedder.trained_views], found.labels
         errors = F.binary_cross_entropy_with_logits(
@@ -156,7 +167,7 @@ class DmanTask(Task):
         def run(places: np.ndarray) -> Tensor:
             """Ranks exchange only embeddings and losses. Those past the anchors are not counted."""
             rows = triplets.photos[places]
-            found = self.network.parts(self._run(network, rows))
+            found = self._run(network, rows)
             losses = self._own_losses(found, rows, targets[places % count])
             return torch.cat([found.embedding, losses[:, None]], 1)
 
@@ -186,7 +197,7 @@ class DmanTask(Task):
     def _link_auc(self, network: Dman, pairs: np.ndarray) -> float:
         """Held-out links against the same photos paired at random."""
         rows, ends = np.unique(pairs, return_inverse=True)
-        unit = F.normalize(network.parts(self._infer(network, rows))[0])
+        unit = F.normalize(self._infer(network, rows).embedding)
         similarity = (unit[ends[:, 0]] @ unit[ends[:, 1]].T).numpy()
         unlinked = ~np.eye(len(pairs), dtype=bool) & (pairs[:, :1] != pairs[:, 1])
         return auc(similarity.diagonal(), similarity[unlinked]) if unlinked.any() else 0.5
@@ -199,18 +210,18 @@ class DmanTask(Task):
 
     def finish(self, network: Dman) -> None:
         valid = _spaced(self.splits["valid"], 2000)
-        packed, truth = self._infer(network, valid), torch.tensor(self._labels(valid))
+        logits, truth = self._infer(network, valid), torch.tensor(self._labels(valid))
         labelled = truth.any(1)
         if isinstance(network.classifier, EmbeddingClassifier):
             train = self.splits["train"]
             train = _spaced(train[self.data.labels.lengths[train] > 0], MOST_ROWS_IN_MEMORY)
-            embedding = network.parts(self._infer(network, train))[0]
+            embedding = self._infer(network, train).embedding
             torch.manual_seed(self.config.seed)
-            held = network.parts(packed)[0][labelled], truth[labelled]
+            held = logits.embedding[labelled], truth[labelled]
             network.classifier.fit((embedding, torch.tensor(self._labels(train))), held)
         if self.config.calibrate:
             with torch.no_grad():
-                _, tags, labels = network.logits(packed)
+                _, tags, labels = network.with_labels(logits)
             network.tag_mix.copy_(
                 calibrated(tags, torch.tensor(self._tags(valid)), network.tag_mix)
             )

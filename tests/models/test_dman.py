@@ -9,8 +9,8 @@ from vistaray.models.devices import CPU
 from vistaray.models.dman.config import PAPER, DmanConfig
 from vistaray.models.dman.embedders import Shape
 from vistaray.models.dman.links import Links, Triplets
-from vistaray.models.dman.sharp import log_mean_exp
 from vistaray.models.dman.task import DmanTask, SocialPhotos
+from vistaray.models.kernels import evidence
 from vistaray.models.learner import Learner
 from vistaray.models.ragged import Ragged
 from vistaray.models.ranks import Ranks
@@ -86,10 +86,13 @@ def test_the_papers_loss_and_gradients_match_a_pass_for_each_branch(data):
         torch.testing.assert_close(ours, theirs)
 
 
-def test_the_soft_maximum_matches_its_formula():
-    z = (5 * torch.randn(3, 9, 4, dtype=torch.float64)).requires_grad_()
-    torch.testing.assert_close(log_mean_exp(z), z.exp().mean(1).log())
-    assert torch.autograd.gradcheck(log_mean_exp, z)
+@pytest.mark.parametrize("kind", [evidence.RegionEvidence, evidence.ChunkedRegionEvidence])
+def test_the_soft_maximum_matches_its_formula(kind, monkeypatch):
+    monkeypatch.setattr(evidence, "SCORES_AT_ONCE", 2 * 9 * 4)  # two photos, and then one
+    regions = (3 * torch.randn(3, 9, 2, dtype=torch.float64)).requires_grad_()
+    tags = torch.randn(4, 2, dtype=torch.float64, requires_grad=True)
+    torch.testing.assert_close(kind()(regions, tags), (regions @ tags.T).exp().mean(1).log())
+    assert torch.autograd.gradcheck(kind(), (regions, tags))
 
 
 def trained(data, **settings):

@@ -8,45 +8,53 @@ import numpy as np
 
 from vistaray.models.dman.links import Links
 from vistaray.models.errors import InputError
-from vistaray.models.ragged import Ragged
+from vistaray.models.ragged import Ragged, numbered
 from vistaray.pipelines.inputs import cells
 from vistaray.pipelines.inputs.records import Columns, records
 from vistaray.pipelines.inputs.tables import LINK_ROLES, Reading, Row, positions_by_id, table_name
 from vistaray.pipelines.runtime.console import note
 
-MOST_HELD_OUT_PAIRS = 500
+MOST_HELD_OUT_PAIRS = 500  # for each of valid and test; every pair is scored against every other
 FEWEST_HELD_OUT_PAIRS = 10
+# A tag is rare, and so links its photos, if at most this many have it, or one in so many.
+MOST_WITH_RARE_TAG = 10
+RARE_IS_ONE_IN = 1000
 
 
 def from_table(source: Any, rows: Sequence[Row], reading: Reading) -> Ragged:
     positions = positions_by_id(rows, "Links need every id to be different.")
-    ends, unknown, first = array("i"), 0, ""
-    for where, record in records(
-        source, Columns(LINK_ROLES, (), reading.columns), reading.encoding
-    ):
+    columns = Columns(LINK_ROLES, (), reading.columns)
+    ends = array("i")  # far smaller than a list, for millions of links
+    left_out = 0
+    first_unknown = ""
+    for where, record in records(source, columns, reading.encoding):
         try:
-            names = cells.string(record.get("source")), cells.string(record.get("target"))
+            ids = [cells.string(record.get(role)) for role in LINK_ROLES]
         except ValueError as error:
             raise InputError(f"{where}: a link's end {error}.") from None
-        one, other = positions.get(names[0]), positions.get(names[1])
-        if one is None or other is None:
-            unknown, first = unknown + 1, first or f"{names[one is not None]!r} at {where}"
-        elif one != other:
-            ends.extend((one, other))
+        if not any(ids):  # a blank line
+            continue
+        unknown = [name for name in ids if name not in positions]
+        if unknown:
+            left_out += 1
+            first_unknown = first_unknown or f"{unknown[0]!r} at {where}"
+        elif ids[0] != ids[1]:
+            ends.extend(positions[name] for name in ids)
     if not ends:
-        example = f" The first unknown id is {first}." if first else ""
+        example = f" The first unknown id is {first_unknown}." if left_out else ""
         raise InputError(f"No link in {table_name(source)} joins two of the table's ids.{example}")
-    if unknown:
-        note(f"Left out {unknown:,} link(s) to ids that are not in the table, such as {first}.")
+    if left_out:
+        note(
+            f"Left out {left_out:,} link(s) to ids that are not in the table, "
+            f"such as {first_unknown}."
+        )
     return Ragged(np.arange(0, len(ends) + 1, 2), np.frombuffer(ends, np.int32))
 
 
 def _sharing(values: Sequence[Sequence[str]]) -> Ragged:
-    numbers: dict[str, int] = {}
-    held = Ragged.of(
-        [numbers.setdefault(value, len(numbers)) for value in items] for items in values
-    )
-    return held.transposed(len(numbers))
+    """For each distinct value, the rows that have it."""
+    distinct, values_of_rows = numbered(values)
+    return values_of_rows.transposed(len(distinct))
 
 
 def from_column(rows: Sequence[Row]) -> Ragged:
@@ -54,9 +62,9 @@ def from_column(rows: Sequence[Row]) -> Ragged:
 
 
 def from_rare_tags(rows: Sequence[Row]) -> Ragged:
-    """A tag is rare if at most ten photos have it, or one in a thousand of a larger table."""
     groups = _sharing([row.tags for row in rows])
-    return groups.take(np.flatnonzero(groups.lengths <= max(10, len(rows) // 1000)))
+    most = max(MOST_WITH_RARE_TAG, len(rows) // RARE_IS_ONE_IN)
+    return groups.take(np.flatnonzero(groups.lengths <= most))
 
 
 def divide(
@@ -67,32 +75,45 @@ def divide(
     No link that touches a valid or test photo is trained on. If there are too few such links to
     score with, a share `hold_out` of the rest is kept back instead.
     """
-    rng, train = np.random.default_rng(0), splits == "train"
+    rng = np.random.default_rng(0)  # the same for every seed, so that runs can be compared
+    train = splits == "train"
 
-    def sample(part: Ragged, anchors: np.ndarray) -> np.ndarray:
-        links = Links.of(part, anchors | train)
-        rows = rng.permutation(np.flatnonzero(anchors & (links.groups.lengths > 0)))
-        rows = rows[:MOST_HELD_OUT_PAIRS]
-        return np.stack([rows, links.neighbours(rows, rng)], 1)
-
-    held = {}
+    pairs = {}
     for name in ("valid", "test"):
-        touching = np.flatnonzero(groups.keep((splits == name)[groups.values]).lengths)
-        held[name] = sample(groups.take(touching), splits == name)
-    count = min(int(hold_out * len(groups)), 2 * MOST_HELD_OUT_PAIRS)
-    if len(held["valid"]) < FEWEST_HELD_OUT_PAIRS <= count // 2:
-        # A table may list a link twice, or both ways round; its copies go with it.
-        marks = np.zeros(len(groups), np.int64)
-        np.add.at(marks, groups.owners, rng.integers(2**62, size=len(splits))[groups.values])
-        chosen = rng.choice(len(groups), count, replace=False)
-        for name, half in zip(held, np.array_split(chosen, 2), strict=True):
-            held[name] = sample(groups.take(half), train)
-        groups = groups.take(np.flatnonzero(~np.isin(marks, marks[chosen])))
-    return Links.of(groups, train), held
+        in_split = splits == name
+        members_in_split = groups.keep(in_split[groups.values]).lengths
+        touching = groups.take(np.flatnonzero(members_in_split))
+        pairs[name] = _sample_pairs(Links.of(touching, in_split | train), in_split, rng)
+
+    spare = min(int(hold_out * len(groups)), 2 * MOST_HELD_OUT_PAIRS)
+    if len(pairs["valid"]) < FEWEST_HELD_OUT_PAIRS and spare >= 2 * FEWEST_HELD_OUT_PAIRS:
+        signatures = _signatures(groups, len(splits), rng)
+        kept_back = rng.choice(len(groups), spare, replace=False)
+        for name, half in zip(pairs, np.array_split(kept_back, 2), strict=True):
+            pairs[name] = _sample_pairs(Links.of(groups.take(half), train), train, rng)
+        # The copies of a group go with it, or it would be trained on after all.
+        is_kept_back = np.isin(signatures, signatures[kept_back])
+        groups = groups.take(np.flatnonzero(~is_kept_back))
+    return Links.of(groups, train), pairs
+
+
+def _sample_pairs(links: Links, may_be_first: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+    """[n, 2]: different photos that the mask allows, each with a photo that it is linked to."""
+    candidates = np.flatnonzero(may_be_first & links.linked)
+    firsts = rng.permutation(candidates)[:MOST_HELD_OUT_PAIRS]
+    return np.stack([firsts, links.neighbours(firsts, rng)], 1)
+
+
+def _signatures(groups: Ragged, photos: int, rng: np.random.Generator) -> np.ndarray:
+    """The same number for groups with the same members: the sum of a random one for each."""
+    photo_numbers = rng.integers(2**62, size=photos)
+    signatures = np.zeros(len(groups), np.int64)
+    np.add.at(signatures, groups.owners, photo_numbers[groups.values])
+    return signatures
 
 
 def counts(links: Links) -> dict[str, int]:
-    linked = int((links.groups.lengths > 0).sum())
+    linked = int(links.linked.sum())
     if not linked:
         note("No two training photos are linked, so the model will learn from tags alone.")
     return {"groups": len(links.members), "photos": linked}

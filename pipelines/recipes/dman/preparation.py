@@ -37,9 +37,9 @@ def prepare_photos(
     with watch.stage("load"):
         backbone = choose_backbone(config, addresses, REGIONS, request.reading)
         encoders = []
-        if config.tag_encoder and config.embedder == "sharp":
+        if config.tag_encoder and not config.closed_form:
             encoders = [download_text_encoder(config.tag_encoder, TAG_TOKENS)]
-    outputs = [REGIONS, WHOLE] if config.embedder != "paper" and backbone.spec.size else [REGIONS]
+    outputs = [REGIONS, WHOLE] if config.whole_photo and backbone.spec.size else [REGIONS]
     with watch.stage("extract"):
         encoded = encode_photos(addresses, backbone, outputs, store, cluster, request.reading)
     keys = encoded.keys

@@ -46,6 +46,7 @@ class DmanRecipe(Recipe[DmanConfig, "SocialPhotos"]):
         "image_size",
         "half_precision",
         "embedder",
+        "whole_photo",
         "max_tags",
         "tag_encoder",
         "held_out_links",
@@ -122,6 +123,11 @@ class DmanRecipe(Recipe[DmanConfig, "SocialPhotos"]):
 
     def comparison_columns(self, scores: Sequence[str]) -> dict[str, str]:
         return {name: name for name in COMPARED_SCORES if name in scores}
+
+    def upgraded_settings(self, saved: Mapping[str, Any]) -> dict[str, Any]:
+        # In 0.1.0 the choice of embedder implied these.
+        is_paper = saved["embedder"] == "paper"
+        return {"whole_photo": not is_paper, "standardize_regions": not is_paper} | dict(saved)
 
     def shape(self, saved: Mapping[str, Any]) -> Shape:
         from vistaray.models.dman.embedders import Shape

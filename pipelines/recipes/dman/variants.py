@@ -12,13 +12,13 @@ def variants(config: DmanConfig, scores_links: bool) -> dict[str, Variant]:
     # Without a tag loss, tag scores cannot say which epoch is best.
     triplet = {"tag_weight": 0.0} | ({"metric": "link_auc"} if scores_links else {})
     changes: dict[str, dict[str, Any]] = {
-        "CCA": {"embedder": "cca"},
+        "CCA": {"embedder": "cca", "whole_photo": True},
         "Triplet": {"attention": False} | triplet,
         "Triplet+Text": {"attention": False},
         "DMAN": {},
         "Control: no links": {"link_weight": 0.0, "neighbour_tags": 0.0},
         "Control: shuffled photos": {"shuffle_photos": True},
-        "Control: plain classifier": {"embedder": "plain"},
+        "Control: plain classifier": {"embedder": "plain", "whole_photo": True},
     }
     for settings in changes.values():
         settings["classifier"] = "embedding"
