@@ -15,7 +15,7 @@ from cyclopts import App, CycloptsError, Parameter
 
 import vistaray
 from vistaray.models.errors import InputError, VistarayError
-from vistaray.pipelines.runtime.process import redirected
+from vistaray.pipelines.runtime.process import own_process, redirected
 from vistaray.pipelines.storage import redacted
 
 VERBS = (
@@ -92,6 +92,7 @@ def run(words: Sequence[str]) -> int:
 
 
 def main() -> None:
+    own_process()
     # `ray job stop` sends SIGTERM, and a script's background jobs start with SIGINT ignored.
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, signal.default_int_handler)

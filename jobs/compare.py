@@ -51,10 +51,10 @@ def compare(
     if dry_run:
         return train(model, table, dry_run=True, **options)
 
-    from vistaray.pipelines.training.comparison import compare_variants
+    from vistaray.pipelines.training.comparison import MOST_AT_ONCE, compare_variants
     from vistaray.pipelines.training.job import Job
 
-    with Job(request, watch, "compare") as job, watch.stage("train"):
+    with Job(request, watch, "compare", runs=MOST_AT_ONCE) as job, watch.stage("train"):
         table_of_scores = compare_variants(job, seeds)
     return Comparison(
         job.run.id, job.prepared.report["rows"], seeds, **table_of_scores, seconds=watch.seconds()

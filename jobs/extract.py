@@ -1,10 +1,10 @@
 """vistaray extract"""
 
 from dataclasses import dataclass
-from typing import Unpack
+from typing import Any, Unpack
 
-from vistaray.jobs.options import Table, TableOptions, reading_of, store_of, verb
-from vistaray.jobs.results import Block, Result, counted
+from vistaray.jobs.options import ComputeOptions, Table, compute_of, reading_of, store_of, verb
+from vistaray.jobs.results import Block, Result, counted, ran_on
 from vistaray.models.config import DINOV2_SMALL, Config
 
 
@@ -12,9 +12,13 @@ from vistaray.models.config import DINOV2_SMALL, Config
 class Extraction(Result):
     photos: dict[str, int]
     seconds: dict[str, float]
+    resources: dict[str, dict[str, Any]]
 
     def blocks(self) -> list[Block]:
-        return [f"Photos: {counted(self.photos)}, in {self.seconds['total']:.0f} s."]
+        return [
+            f"Photos: {counted(self.photos)}, in {self.seconds['total']:.0f} s.",
+            *ran_on(self.resources),
+        ]
 
 
 @verb
@@ -24,7 +28,7 @@ def extract(
     backbone: str = DINOV2_SMALL,
     image_size: int | None = None,
     half_precision: bool = False,
-    **options: Unpack[TableOptions],
+    **options: Unpack[ComputeOptions],
 ) -> Extraction:
     """Encode a table's photos into the feature store, ahead of training.
 
@@ -42,4 +46,5 @@ def extract(
     config = build_config(Config, settings)
     from vistaray.pipelines.features.tables import extract_table
 
-    return Extraction(extract_table(table, config, store, reading, watch), watch.seconds())
+    counts = extract_table(table, config, store, reading, compute_of(options), watch)
+    return Extraction(counts, watch.seconds(), watch.resources)

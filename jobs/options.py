@@ -19,6 +19,7 @@ if TYPE_CHECKING:
 
     from vistaray.pipelines.inputs.tables import Reading
     from vistaray.pipelines.recipes.request import Request
+    from vistaray.pipelines.runtime.capacity import Compute
 
     Place = str | os.PathLike[str]
     Table: TypeAlias = Place | pd.DataFrame | pa.Table | list[dict[str, Any]]
@@ -48,7 +49,12 @@ class StorageOptions(TypedDict, total=False):
 
 class TableOptions(StorageOptions, total=False):
     column: Annotated[
-        Pairs, _help("ROLE=NAME, for a column that has another name. May be repeated.")
+        Pairs,
+        _help(
+            "ROLE=NAME, for a column that has another name. May be repeated. "
+            "The roles of vistanet are text, label, photos, id, split and group; "
+            "of dman, photo, tags, labels, id and split; of --links, source and target."
+        ),
     ]
     encoding: Annotated[str, _help("The table's text encoding, if it is not UTF-8.")]
     allow_private_urls: Annotated[
@@ -59,7 +65,18 @@ class TableOptions(StorageOptions, total=False):
     ]
 
 
-class TrainOptions(TableOptions, total=False):
+class ComputeOptions(TableOptions, total=False):
+    gpus_per_worker: Annotated[
+        float, _help("From 0 to 1; 0 keeps every stage off the GPUs (1 where there are any).")
+    ]
+    cluster_cpus: Annotated[
+        int,
+        _help("The most CPUs to use. Where no cluster.yaml says, what the autoscaler can start."),
+    ]
+    cluster_gpus: Annotated[int, _help("The same for GPUs.")]
+
+
+class TrainOptions(ComputeOptions, total=False):
     preset: Annotated[str, _help("default, paper, fast or large.")]
     config: Annotated[Yaml, _help("A YAML file of settings, applied over the preset.")]
     set: Annotated[Pairs, _help("KEY=VALUE, applied last. May be repeated.")]
@@ -68,8 +85,8 @@ class TrainOptions(TableOptions, total=False):
         str, _help("DMAN: link the photos that share this column's value, such as an owner.")
     ]
     workers: Annotated[int, _help("Training processes (1).")]
-    gpus_per_worker: Annotated[float, _help("From 0 to 1 (1 where there are GPUs, else 0).")]
     name: Annotated[str, _help("The registered model's name (MODEL-TABLE).")]
+    fresh: Annotated[bool, _help("Start over, where this command would resume an unfinished run.")]
 
 
 def checked(job: Callable[P, R]) -> Callable[P, R]:
@@ -110,29 +127,50 @@ def reading_of(options: TableOptions) -> "Reading":
     )
 
 
+def compute_of(
+    options: ComputeOptions, workers: int | None = None, runs: int | None = None
+) -> "Compute":
+    from vistaray.pipelines.runtime.capacity import Compute
+
+    return Compute(
+        workers=workers,
+        runs=runs,
+        gpus_per_worker=options.get("gpus_per_worker"),
+        cluster_cpus=options.get("cluster_cpus"),
+        cluster_gpus=options.get("cluster_gpus"),
+    )
+
+
 def request_of(
-    model: str, table: Table, options: TrainOptions, preset: str = "default"
+    model: str,
+    table: Table,
+    options: TrainOptions,
+    preset: str = "default",
+    runs: int | None = None,
 ) -> "Request":
     from vistaray.pipelines.inputs.settings import resolve_config
     from vistaray.pipelines.inputs.tables import table_stem
     from vistaray.pipelines.recipes import recipe_named
     from vistaray.pipelines.recipes.request import Request
 
+    recipe = recipe_named(model)
+    config = resolve_config(
+        recipe.config_type,
+        options.get("preset", preset),
+        options.get("config"),
+        options.get("set"),
+        recipe.upgraded_settings,
+    )
     return Request(
         table=table,
-        config=resolve_config(
-            recipe_named(model).config_type,
-            options.get("preset", preset),
-            options.get("config"),
-            options.get("set"),
-        ),
+        config=config,
         reading=reading_of(options),
         store=store_of(options, written=True),
         name=options.get("name") or re.sub(r"[^\w.-]+", "-", f"{model}-{table_stem(table)}"),
         links=options.get("links"),
         link_by=options.get("link_by"),
-        workers=options.get("workers", 1),
-        gpus_per_worker=options.get("gpus_per_worker"),
+        compute=compute_of(options, options.get("workers"), runs),
+        fresh=options.get("fresh", False),
     )
 
 

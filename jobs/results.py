@@ -57,16 +57,23 @@ class Result:
         return "".join(map(shown, self.blocks()))
 
 
-def score_grid(rows: Mapping[str, Mapping[str, float]], names: Sequence[str]) -> Grid:
-    return [
-        ["", *names],
-        *(
-            [title, *(scores.get(name) for name in names)]
-            for title, scores in rows.items()
-            if scores
-        ),
-    ]
+def score_grid(rows: Mapping[str, Mapping[str, float]], headline: Sequence[str]) -> Grid:
+    """Of the `headline` scores, those that the table could give."""
+    names = [name for name in headline if any(name in scores for scores in rows.values())]
+    lines = [[title, *map(scores.get, names)] for title, scores in rows.items() if scores]
+    return [["", *names], *lines]
 
 
 def counted(counts: Mapping[str, Any]) -> str:
     return ", ".join(f"{count:,} {name}" for name, count in counts.items())
+
+
+def ran_on(resources: Mapping[str, Mapping[str, Any]]) -> list[str]:
+    """A line on the stages in which an encoder or a model ran, if there were any."""
+    stages = [
+        f"{stage} on {used['workers']} x {used['device']}"
+        + (f" ({used['nodes']} nodes)" if used["nodes"] > 1 else "")
+        for stage, used in resources.items()
+        if "nodes" in used
+    ]
+    return [f"Ran {', '.join(stages)}."] if stages else []

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Literal, Unpack, overload
 
 from vistaray.jobs.options import DEFAULT_STORAGE, Table, TrainOptions, request_of, verb
-from vistaray.jobs.results import Block, Result, counted, score_grid
+from vistaray.jobs.results import Block, Result, counted, ran_on, score_grid
 from vistaray.pipelines.recipes import recipe_named
 
 if TYPE_CHECKING:
@@ -28,6 +28,7 @@ class Training(Result):
     findings: dict[str, dict[str, Any]]  # what validation decided, each with its "summary"
     seconds: dict[str, float]
     next: list[str]
+    resources: dict[str, dict[str, Any]]
     text: dict[str, int] = field(default_factory=dict)
     links: dict[str, int] = field(default_factory=dict)
 
@@ -38,6 +39,7 @@ class Training(Result):
             f"Rows: {counted(self.rows)}. Photos: {counted(self.photos)}.",
             score_grid(scores, recipe.headline),
             *(found["summary"] for found in self.findings.values()),
+            *ran_on(self.resources),
             f"Registered {self.model_uri} as {self.alias}, "
             f"after {self.seconds['total']:.0f} s. Next:",
             *(f"  {command}" for command in self.next),

@@ -57,6 +57,13 @@ class Task(ABC):
         """What a finished network decided, by topic."""
         return {}
 
+    def upgraded_slots(
+        self, names: list[list[str]], slots: dict[int, dict[str, Tensor]]
+    ) -> dict[int, dict[str, Tensor]]:
+        """The optimiser's state as an earlier release saved it, for today's network. `names` lists
+        the weights of each of the optimiser's groups; `slots` is keyed by their running number."""
+        return slots
+
     def photo_owners(self) -> np.ndarray:
         """The row whose photos each row gets: itself or, as a control, another in its split."""
         owners = np.arange(1 + max(rows.max(initial=0) for rows in self.splits.values()))

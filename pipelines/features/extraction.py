@@ -1,9 +1,10 @@
 """Encoding into the store whatever it does not hold yet."""
 
+import threading
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, Generic, TypeVar
 
 import numpy as np
 import pyarrow as pa
@@ -11,7 +12,7 @@ import torch
 
 from vistaray.models.encoders.frozen import Frozen
 from vistaray.models.encoders.photo import PhotoEncoder
-from vistaray.models.encoders.specs import SENTENCES
+from vistaray.models.encoders.specs import SENTENCES, Encoder
 from vistaray.models.encoders.text import TextEncoder
 from vistaray.pipelines import storage
 from vistaray.pipelines.features import gpu_decoding
@@ -31,12 +32,29 @@ FEW_PHOTOS, FEW_SENTENCES = 200, 2000
 PHOTO_CHUNK, GPU_PHOTO_CHUNK, SENTENCE_CHUNK = 64, 256, 512
 # Each costs Ray Data and the store some milliseconds, so a large job takes larger ones.
 LARGEST_PHOTO_CHUNK, ENOUGH_CHUNKS = 512, 200
+Input = TypeVar("Input")
 
 
 @dataclass
 class Encoded:
     keys: dict[str, str]  # for each readable address, the key of its content
     counts: dict[str, int]
+
+
+class _Keeper(Generic[Input]):
+    """Encodes, and writes the result to the store. One thread encodes at a time, and meanwhile
+    another can write."""
+
+    def __init__(self, encoder: Encoder[Input], store: str) -> None:
+        self.encoder = encoder
+        self.store = store
+        self.encoding = threading.Lock()
+
+    def __call__(self, keys: np.ndarray, inputs: Sequence[Input]) -> None:
+        with self.encoding:
+            features = self.encoder(inputs)
+        for output, values in features.items():
+            Column.of(self.store, self.encoder.spec, output).add(keys, values)
 
 
 def _read(
@@ -63,7 +81,8 @@ def _read(
 
 
 def _photo_step(backbone: Frozen, outputs: Sequence[str], store: str, device: torch.device) -> Step:
-    encoder, decoder = PhotoEncoder(backbone, outputs, device), Decoder.of(backbone.spec, outputs)
+    keep = _Keeper(PhotoEncoder(backbone, outputs, device), store)
+    decoder = Decoder.of(backbone.spec, outputs)
 
     def as_input(row: dict[str, Any]) -> np.ndarray:
         if row["pixels"]:
@@ -81,8 +100,7 @@ def _photo_step(backbone: Frozen, outputs: Sequence[str], store: str, device: to
                 else:
                     new[row["key"]] = pixels
         if new:
-            for output, values in encoder(list(new.values())).items():
-                Column.of(store, backbone.spec, output).add(as_keys(new), values)
+            keep(as_keys(new), list(new.values()))
         remember(store, {row["stamp"]: row["key"] for row in rows if row["stamp"] and row["key"]})
         return pa.Table.from_pylist(rows, chunk.select(["address", "key", "error"]).schema)
 
@@ -124,13 +142,13 @@ def encode_photos(
             size = GPU_PHOTO_CHUNK if cluster.start().gpus else size
         while size < LARGEST_PHOTO_CHUNK and len(todo) > 2 * size * ENOUGH_CHUNKS:
             size *= 2
-        run = run_here if few else partial(run_on_ray, cluster)
+        run = run_here if few else partial(run_on_ray, overlapped=True)
         private = reading.allow_private_urls
         leave_jpegs = gpu_decoding.gpus_win(cluster, todo, backbone, private)
         feed = partial(_read, Decoder.of(backbone.spec, outputs), held, private, leave_jpegs)
         chunks = _chunks(size, address=todo, stamp=[stamps[address] for address in todo])
         with Bar("Encoding photos", len(todo), "photos") as bar:
-            for done in run(chunks, partial(_photo_step, backbone, outputs, store), feed):
+            for done in run(cluster, chunks, partial(_photo_step, backbone, outputs, store), feed):
                 rows = done.to_pylist()
                 failures.add([(row["address"], row["error"]) for row in rows if row["error"]])
                 keys |= {row["address"]: row["key"] for row in rows if not row["error"]}
@@ -141,13 +159,13 @@ def encode_photos(
     return Encoded(keys, counts)
 
 
-def _sentence_step(encoders: Sequence[tuple[Frozen, Column]], device: torch.device) -> Step:
-    loaded = [(TextEncoder(frozen, device), column) for frozen, column in encoders]
+def _sentence_step(encoders: Sequence[Frozen], store: str, device: torch.device) -> Step:
+    keepers = [_Keeper(TextEncoder(frozen, device), store) for frozen in encoders]
 
     def step(chunk: pa.Table) -> pa.Table:
         keys, sentences = as_keys(chunk["key"].to_pylist()), chunk["sentence"].to_pylist()
-        for encoder, column in loaded:
-            column.add(keys, encoder(sentences)[SENTENCES])
+        for keep in keepers:
+            keep(keys, sentences)
         return chunk.select(["key"])
 
     return step
@@ -164,12 +182,12 @@ def encode_sentences(
         column.mark_used()
     if todo := np.flatnonzero(lacking.any(0)).tolist():
         todo.sort(key=lambda place: -len(sentences[place]))  # a chunk then needs little padding
-        needed = [(encoders[n], columns[n]) for n in np.flatnonzero(lacking.any(1)).tolist()]
+        needed = [encoders[n] for n in np.flatnonzero(lacking.any(1)).tolist()]
         texts = [sentences[place] for place in todo]
         chunks = _chunks(SENTENCE_CHUNK, sentence=texts, key=[keys[p].decode() for p in todo])
-        run = run_here if len(todo) <= FEW_SENTENCES else partial(run_on_ray, cluster)
+        run = run_here if len(todo) <= FEW_SENTENCES else partial(run_on_ray, overlapped=True)
         with Bar("Encoding text", len(todo), "sentences") as bar:
-            for done in run(chunks, partial(_sentence_step, needed)):
+            for done in run(cluster, chunks, partial(_sentence_step, needed, store)):
                 bar.advance(len(done))
     widths = [frozen.spec.width for frozen in encoders]
     return [

@@ -57,6 +57,8 @@ class Column:
     def add(self, keys: np.ndarray, values: np.ndarray) -> None:
         if not len(keys):
             return
+        if not np.isfinite(values).all():  # it would spoil every later job that reads it
+            raise VistarayError(f"Features for {self.folder} are not finite, so none were stored.")
         flat = pa.FixedSizeListArray.from_arrays(pa.array(values.reshape(-1)), values[0].size)
         table = pa.table(
             {"key": keys, "value": flat}, metadata={"shape": json.dumps(values.shape[1:])}

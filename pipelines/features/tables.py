@@ -13,6 +13,7 @@ from vistaray.pipelines.features.extraction import encode_photos
 from vistaray.pipelines.inputs import photos
 from vistaray.pipelines.inputs.records import Columns
 from vistaray.pipelines.inputs.tables import Reading, stream_rows, table_name
+from vistaray.pipelines.runtime.capacity import Compute
 from vistaray.pipelines.runtime.cluster import Cluster
 from vistaray.pipelines.runtime.console import Stopwatch
 
@@ -42,7 +43,7 @@ def choose_backbone(
 
 
 def extract_table(
-    table: Any, config: Config, store: str, reading: Reading, watch: Stopwatch
+    table: Any, config: Config, store: str, reading: Reading, compute: Compute, watch: Stopwatch
 ) -> dict[str, int]:
     with watch.stage("read"):
         role = "photo" if "photo" in reading.columns else "photos"
@@ -60,6 +61,6 @@ def extract_table(
     outputs = [WHOLE] if worded and not tagged else [REGIONS, WHOLE]
     with watch.stage("load"):
         backbone = choose_backbone(config, addresses, outputs[0], reading)
-    with Cluster(store) as cluster, watch.stage("extract"):
+    with Cluster(store, compute, watch) as cluster, watch.stage("extract"):
         outputs = [output for output in outputs if output in backbone.spec.shapes]
         return encode_photos(addresses, backbone, outputs, store, cluster, reading).counts

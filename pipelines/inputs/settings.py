@@ -2,7 +2,7 @@
 
 import dataclasses
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, TypeVar
 
 import yaml
@@ -66,12 +66,17 @@ def build_config(kind: type[ConfigT], values: Mapping[str, Any]) -> ConfigT:
 
 
 def resolve_config(
-    kind: type[ConfigT], preset: str, file: Any = None, overrides: Any = None
+    kind: type[ConfigT],
+    preset: str,
+    file: Any = None,
+    overrides: Any = None,
+    upgraded: Callable[[Mapping[str, Any]], dict[str, Any]] = dict,
 ) -> ConfigT:
+    """`upgraded` brings a file that an earlier release wrote up to date."""
     presets = kind.presets
     if preset not in presets:
         raise InputError(f"There is no --preset {preset!r}. {suggest(preset, presets)}")
-    from_file = {} if file is None else read_yaml(file, "--config")
+    from_file = {} if file is None else upgraded(read_yaml(file, "--config"))
     return build_config(kind, presets[preset] | from_file | pairs(overrides, "--set"))
 
 

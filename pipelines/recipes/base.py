@@ -95,8 +95,17 @@ class Recipe(ABC, Generic[ConfigT, DataT]):
     def search_space(self, config: ConfigT) -> dict[str, Any]:
         """For each setting to search, a list of choices or a range, as in a --space file."""
 
+    def is_light(self, config: ConfigT) -> bool:
+        """Whether one run leaves most of a card idle, so that several should share it."""
+        return True
+
     def check_metric(self, metric: str, data: DataT) -> None:
         """Refuse a score that this table cannot give."""
+
+    def usable_metric(self, metric: str, data: DataT) -> str:
+        """The score to select by when `metric` is asked for. Refuses one that this table cannot
+        give."""
+        return metric
 
     def variants(self, config: ConfigT, prepared: Prepared[DataT]) -> dict[str, Variant]:
         """The rows of a comparison, by title."""

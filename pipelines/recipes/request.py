@@ -1,7 +1,8 @@
 """What a user asks `train`, `tune` or `compare` to work on."""
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from operator import attrgetter
 from typing import Any, Generic
 
 from vistaray.models.errors import InputError
@@ -9,6 +10,7 @@ from vistaray.models.ragged import Ragged
 from vistaray.pipelines.inputs.tables import Reading, Row, read_rows
 from vistaray.pipelines.recipes import recipe_named
 from vistaray.pipelines.recipes.base import ConfigT, Recipe
+from vistaray.pipelines.runtime.capacity import Compute
 
 
 @dataclass
@@ -28,8 +30,8 @@ class Request(Generic[ConfigT]):
     name: str
     links: Any = None
     link_by: str | None = None
-    workers: int = 1
-    gpus_per_worker: float | None = None
+    compute: Compute = field(default_factory=Compute)
+    fresh: bool = False
 
     def __post_init__(self) -> None:
         if not re.fullmatch(r"\w[\w. -]{0,200}", self.name):
@@ -45,6 +47,14 @@ class Request(Generic[ConfigT]):
     def recipe(self) -> Recipe:
         return recipe_named(self.config.model)
 
-    def read(self) -> Examples:
+    @property
+    def workers(self) -> int:
+        return self.compute.workers_per_run
+
+    def read(self, in_table_order: bool = False) -> Examples:
+        """Rows are sorted by what they hold, so that nothing learned depends on their order."""
         columns = self.recipe.roles.to_train(self.reading, self.link_by)
-        return self.recipe.examples(self, read_rows(self.table, columns, self.reading.encoding))
+        rows = read_rows(self.table, columns, self.reading.encoding)
+        if not in_table_order:
+            rows.sort(key=attrgetter("text", "photos", "labels", "tags", "group", "split", "id"))
+        return self.recipe.examples(self, rows)

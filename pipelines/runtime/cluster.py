@@ -1,117 +1,95 @@
-"""Getting a Ray session, and our own errors back out of it."""
+"""The Ray that a command works on: what it offers, and what its nodes can see."""
 
-import logging
 import os
-import tempfile
 import uuid
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager, suppress
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
-from unittest.mock import patch
 
 import psutil
 
-from vistaray.models.errors import InputError, VistarayError
-from vistaray.pipelines.runtime.capacity import Capacity, current_capacity
-from vistaray.pipelines.runtime.process import (
-    environment,
-    joins_cluster,
-    quiet_libraries,
-    redirected,
+from vistaray.models.errors import InputError
+from vistaray.pipelines.runtime import scaling
+from vistaray.pipelines.runtime.capacity import (
+    Capacity,
+    Compute,
+    Share,
+    capacity_of,
+    startable_nodes,
 )
+from vistaray.pipelines.runtime.console import Stopwatch, note
+from vistaray.pipelines.runtime.process import joins_cluster
+from vistaray.pipelines.runtime.session import ray_session
 
-
-@contextmanager
-def _local_ray(log_level: int) -> Iterator[None]:
-    import ray
-    from ray._private import ray_constants, services
-
-    loopback = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
-    if "lo" in psutil.net_if_addrs():
-        loopback["GLOO_SOCKET_IFNAME"] = "lo"
-    mark = {"VISTARAY_SESSION": uuid.uuid4().hex}
-    # Ray's socket paths must stay under 107 bytes, which a deep TMPDIR would break.
-    with (
-        tempfile.TemporaryDirectory(prefix="vr", dir="/tmp", ignore_cleanup_errors=True) as scratch,
-        environment(loopback | mark),
-        patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False),
-    ):
-        try:
-            # Even when told to serve nothing, Ray's dashboard process asks the cloud metadata
-            # addresses, and no setting stops it. So it is not started.
-            with patch.object(services, "start_api_server", return_value=("", None)):
-                ray.init(
-                    "local",
-                    num_cpus=min(len(_cores()), int(ray._private.utils.get_num_cpus())),
-                    include_dashboard=False,
-                    logging_level=log_level,
-                    log_to_driver=log_level < logging.ERROR,
-                    _temp_dir=None if log_level < logging.ERROR else scratch,
-                )
-            yield
-        finally:
-            started = [child for child in psutil.Process().children(True) if _has(child, mark)]
-            ray.shutdown()
-            for process in started:  # workers outlive their raylet by some seconds
-                with suppress(psutil.Error):
-                    process.kill()
-            psutil.wait_procs(started, timeout=1)
-
-
-def _cores() -> list[int]:
-    process = psutil.Process()
-    return (
-        process.cpu_affinity()
-        if hasattr(process, "cpu_affinity")
-        else [*range(os.cpu_count() or 1)]
-    )
-
-
-def _has(process: psutil.Process, variables: Mapping[str, str]) -> bool:
-    try:
-        return variables.items() <= process.environ().items() or process.name().startswith("ray::")
-    except psutil.Error:
-        return False
+NETWORK_FILE_SYSTEMS = ("nfs", "lustre", "fuse", "ceph", "cifs", "smb", "gpfs", "beegfs")
 
 
 class Cluster(ExitStack):
     """Ray, started on first need: the caller's session, the cluster that RAY_ADDRESS names, or a
     private one on this machine, which ends with the block."""
 
-    def __init__(self, store: str | None = None) -> None:
-        """`store` is a folder that every node will need to see."""
+    def __init__(
+        self,
+        store: str | None = None,
+        compute: Compute | None = None,
+        watch: Stopwatch | None = None,
+    ) -> None:
+        """`store` is a folder that every node will need to see. `watch` learns what ran where."""
         super().__init__()
         self.store = store
-        self.capacity: Capacity | None = None
+        self.compute = compute or Compute()
+        self.watch = watch or Stopwatch()
+        self.started = False
+        self.private = False  # we started it, so it is this machine and no node will join
+        self.local = False  # it is this machine, and was not reached through RAY_ADDRESS
+        self.later: list[Share] = []  # what a later stage will need, to ask for with the first
 
     def start(self) -> Capacity:
-        if self.capacity is None:
-            import ray
+        """What the job may use, as far as that is known by now."""
+        if not self.started:
+            self._start()
+        startable = [] if self.private else startable_nodes()
+        return capacity_of(scaling.running_nodes(), startable, self.compute, self.local)
 
-            local, here = not joins_cluster(), os.getcwd()
-            level = logging.INFO if os.environ.get("VISTARAY_DEBUG") else logging.CRITICAL
-            with ExitStack() as starting:
-                if level == logging.CRITICAL:
-                    self.enter_context(environment({"RAY_BACKEND_LOG_LEVEL": "fatal"}))
-                    # Ray's native code announces that setting, and nothing turns that off.
-                    nowhere = starting.enter_context(open(os.devnull, "w")).fileno()
-                    starting.enter_context(redirected(2, nowhere))
-                if local:
-                    self.enter_context(_local_ray(level))
-                elif not ray.is_initialized():
-                    ray.init(logging_level=level, log_to_driver=level == logging.INFO)
-                    self.callback(ray.shutdown)
-            quiet_libraries()
-            self.capacity = current_capacity(local)
-            if self.capacity.machines > 1:
-                # Nodes that share a disk each unpack a job's upload again, which deletes the folder
-                # that this process stands in. Have them do it now, and step back into it.
-                self.on_every_node(lambda: None)
-                os.chdir(here)
-            if self.capacity.machines > 1 and self.store and "://" not in self.store:
-                self._require_shared(self.store)
-        return self.capacity
+    def _start(self) -> None:
+        here = os.getcwd()
+        self.private = not joins_cluster()
+        self.enter_context(ray_session(self.private))
+        self.started = True
+        nodes = scaling.running_nodes()
+        addressed = os.environ.get("RAY_ADDRESS", "") not in ("", "local")
+        alone = len(nodes) == 1 and nodes[0].cpus > 0 and not addressed
+        self.local = self.private or (alone and not startable_nodes())
+        if self.local and self.start().gpus:
+            self._check_card()
+        capacity = self.start()
+        place = "this machine, with" if self.local else "a cluster, with up to"
+        note(f"Running on {place} {capacity.cpus} CPU(s) and {capacity.gpus} GPU(s).")
+        if capacity.machines > 1:
+            # Nodes that share a disk each unpack a job's upload again, which deletes the folder
+            # that this process stands in. Have them do it now, and step back into it.
+            self.on_every_node(lambda: None)
+            os.chdir(here)
+            self._require_shared_store()
+
+    def _check_card(self) -> None:
+        """Ray counts a card that torch cannot use."""
+        from vistaray.models.devices import card_problem
+
+        problem = card_problem()
+        if problem and self.compute.gpus_per_worker:
+            raise InputError(f"--gpus-per-worker asks for a GPU, but {problem}.")
+        if problem:
+            note(f"This machine's GPU cannot be used: {problem}. Using its CPUs.")
+            self.compute = replace(self.compute, gpus_per_worker=0)
+
+    def grow(self, wanted: Sequence[Share], least: Sequence[Share]) -> None:
+        """Have nodes started for this stage and the later ones, and wait for `least`."""
+        self.start()
+        if not self.local:
+            scaling.grow(scaling.covering(wanted, self.later), least)
 
     def on_every_node(self, work: Callable[..., Any], *args: Any) -> list[Any]:
         import ray
@@ -122,7 +100,10 @@ class Cluster(ExitStack):
         calls = [task.options(scheduling_strategy=OnNode(n, False)).remote(*args) for n in nodes]
         return ray.get(calls, timeout=300)
 
-    def _require_shared(self, store: str) -> None:
+    def _require_shared_store(self) -> None:
+        store = self.store
+        if not store or "://" in store:
+            return
         probe = Path(store, f".{uuid.uuid4().hex}.partial")
         probe.parent.mkdir(parents=True, exist_ok=True)
         probe.touch()
@@ -149,24 +130,4 @@ def _on_network_mount(path: str) -> bool:
         m for m in psutil.disk_partitions(all=True) if Path(path).is_relative_to(m.mountpoint)
     ]
     kind = max(mounts, key=lambda mount: len(mount.mountpoint)).fstype
-    return kind.startswith(("nfs", "lustre", "fuse", "ceph", "cifs", "smb", "gpfs", "beegfs"))
-
-
-def root_cause(error: BaseException) -> BaseException:
-    """The error of ours, or of the disk, that Ray has wrapped; else the error itself."""
-    inner = [*getattr(error, "worker_failures", {}).values(), getattr(error, "cause", None)]
-    inner += [getattr(error, "_base_exc", None), error.__cause__]
-    for candidate in inner:
-        if candidate and isinstance(found := root_cause(candidate), VistarayError | OSError):
-            return found
-    return error
-
-
-@contextmanager
-def unwrapped_errors() -> Iterator[None]:
-    try:
-        yield
-    except Exception as error:
-        if (cause := root_cause(error)) is error:
-            raise
-        raise cause from None
+    return kind.startswith(NETWORK_FILE_SYSTEMS)

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from datetime import timedelta
 from types import TracebackType
+from typing import Any
 
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn
@@ -73,17 +74,31 @@ class Bar:
 
 
 class Stopwatch:
-    """Seconds spent in each stage of a job."""
+    """Each stage of a job: the seconds spent in it, and what it ran on."""
 
     def __init__(self) -> None:
         self.started = time.monotonic()
         self.stages: dict[str, float] = {}
+        self.current = ""
+        self.resources: dict[str, dict[str, Any]] = {}
 
     @contextmanager
     def stage(self, name: str) -> Iterator[None]:
-        started = time.monotonic()
+        started, outer = time.monotonic(), self.current
+        self.current = name
+        self.resources.setdefault(name, {"workers": 1, "device": "cpu"})  # the driver
         yield
+        self.current = outer
         self.stages[name] = round(self.stages.get(name, 0) + time.monotonic() - started, 2)
+
+    def ran_on(self, stage: str, workers: int, device: str, nodes: int = 1) -> None:
+        """`workers` is the most that worked at once, and `device` is "cpu" or a card's name."""
+        before = self.resources.get(stage, {})
+        self.resources[stage] = {
+            "workers": max(workers, before.get("workers", 0)),
+            "device": device if device != "cpu" else before.get("device", device),
+            "nodes": max(nodes, before.get("nodes", 0)),
+        }
 
     def seconds(self) -> dict[str, float]:
         return self.stages | {"total": round(time.monotonic() - self.started, 2)}

@@ -15,12 +15,15 @@ from vistaray.models.metrics import Scores
 from vistaray.pipelines import storage
 from vistaray.pipelines.inputs.settings import changed
 from vistaray.pipelines.recipes.base import Recipe, Variant
-from vistaray.pipelines.runtime.cluster import unwrapped_errors
 from vistaray.pipelines.runtime.console import Bar
+from vistaray.pipelines.runtime.session import unwrapped_errors
 from vistaray.pipelines.training.job import Job
-from vistaray.pipelines.training.launch import launch
+from vistaray.pipelines.training.launch import launch, release_workers
+from vistaray.pipelines.training.progress import on_this_node
 from vistaray.pipelines.training.worker import Plan, succeeded, task_of, work
 
+# Each run on a cluster has a Ray Train controller, which takes some hundred MB on the head.
+MOST_AT_ONCE = 16
 Key = tuple[str, int]  # a variant and a seed
 
 
@@ -30,26 +33,37 @@ def _scores(plan: Plan, variant: Variant) -> dict[str, Scores]:
     return succeeded(work(plan)).scores
 
 
+def _scores_on_ray_train(plan: Plan, workers: int, rendezvous: str | None) -> dict[str, Scores]:
+    return succeeded(launch(plan, workers, rendezvous, lambda progress: None)).scores
+
+
+def _start(job: Job, plan: Plan, variant: Variant) -> ray.ObjectRef:
+    workers = job.request.workers
+    if variant.iterates and (workers > 1 or not plan.local):
+        task: Any = ray.remote(**on_this_node())(_scores_on_ray_train)
+        return task.remote(plan, workers, job.rendezvous)
+    task = ray.remote(num_cpus=plan.share.cpus, num_gpus=plan.share.gpus)(_scores)
+    return task.remote(plan, variant)
+
+
 def _run(
-    job: Job, plans: dict[Key, Plan], variants: dict[str, Variant]
+    job: Job, plans: dict[Key, Plan], variants: dict[str, Variant], at_once: int
 ) -> Iterator[tuple[Key, dict[str, Scores]]]:
-    """One-worker runs go side by side as Ray tasks; runs with more take turns on Ray Train."""
-    workers, calls = job.request.workers, {}
-    for key, plan in plans.items():
-        variant = variants[key[0]]
-        if workers > 1 and variant.iterates:
-            yield key, succeeded(launch(plan, workers, job.meet, lambda progress: None)).scores
-        else:
-            task = ray.remote(num_cpus=plan.share.cpus, num_gpus=plan.share.gpus)(_scores)
-            calls[task.remote(plan, variant)] = key
+    """Each run's scores, as it ends."""
+    waiting = list(plans)
+    running: dict[ray.ObjectRef, Key] = {}
     try:
-        while calls:
-            (done,), _ = ray.wait(list(calls))
+        while waiting or running:
+            while waiting and len(running) < at_once:
+                name, seed = key = waiting.pop(0)
+                running[_start(job, plans[name, seed], variants[name])] = key
+            (done,), _ = ray.wait(list(running))
             with unwrapped_errors():
-                yield calls.pop(done), ray.get(done)
+                yield running.pop(done), ray.get(done)
     finally:
-        for call in calls:
+        for call, key in running.items():
             ray.cancel(call, force=True)
+            release_workers(plans[key].folder)
 
 
 def _data_key(job: Job, config: Config) -> tuple[Any, ...]:
@@ -62,8 +76,7 @@ def compare_variants(job: Job, seeds: int) -> dict[str, Any]:
     variants = job.recipe.variants(config, job.prepared)
     keys = [(name, config.seed + offset) for name in variants for offset in range(seeds)]
     results = {(name, seed): scores for name, seed, scores in storage.read_json(path) or []}
-    side_by_side = 1 if job.request.workers > 1 else min(len(keys), job.capacity.cpus)
-    share = job.capacity.share(job.request.workers, job.share.gpus, side_by_side)
+    at_once, share = job.side_by_side(min(len(keys), job.runs))
     data = {_data_key(job, config): job.data}
     plans = {}
     for name, seed in (key for key in keys if key not in results):
@@ -74,7 +87,7 @@ def compare_variants(job: Job, seeds: int) -> dict[str, Any]:
         plans[name, seed] = dataclasses.replace(plan, data=data[_data_key(job, varied)])
 
     with Bar("Comparing", len(keys), "runs") as bar:
-        for key, scores in _run(job, plans, variants):
+        for key, scores in _run(job, plans, variants, at_once):
             results[key] = scores
             storage.write_json(path, [[*done, held] for done, held in results.items()])
             storage.remove(plans[key].folder)

@@ -12,12 +12,13 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 
+from vistaray.models.config import Config
 from vistaray.pipelines import storage
 from vistaray.pipelines.inputs.tables import table_name
 from vistaray.pipelines.recipes.prepared import Prepared
 from vistaray.pipelines.recipes.request import Request
 from vistaray.pipelines.registry.tracking import Run, Tracker
-from vistaray.pipelines.runtime.capacity import Share
+from vistaray.pipelines.runtime.capacity import Capacity, Share
 from vistaray.pipelines.runtime.cluster import Cluster
 from vistaray.pipelines.runtime.console import Bar, Stopwatch, note
 from vistaray.pipelines.runtime.release import code_version
@@ -25,17 +26,25 @@ from vistaray.pipelines.storage.claims import TakenError, claimed
 from vistaray.pipelines.storage.scratch import staging_folder, unstage
 from vistaray.pipelines.training import checkpoints
 from vistaray.pipelines.training.launch import launch
+from vistaray.pipelines.training.loop import Progress
 from vistaray.pipelines.training.worker import Plan, Trained, succeeded
+
+# A light run keeps a card busy for about a quarter of the time.
+LIGHT_RUN_GPUS = 0.25
 
 
 class Job(ExitStack):
     """`purpose` holds the command and its own options. With the data and config it names the
     job's folder, so the same command finds its checkpoints and a changed one never does."""
 
-    def __init__(self, request: Request, watch: Stopwatch, *purpose: Any) -> None:
+    def __init__(self, request: Request, watch: Stopwatch, *purpose: Any, runs: int = 1) -> None:
+        """`runs` is the most that will go side by side."""
         super().__init__()
-        self.request, self.watch, self.purpose = request, watch, purpose
+        self.request = request
         self.recipe = request.recipe
+        self.watch = watch
+        self.purpose = purpose
+        self.runs = runs
 
     def __enter__(self) -> "Job":
         with ExitStack() as stack:
@@ -48,28 +57,54 @@ class Job(ExitStack):
         with watch.stage("read"):
             self.examples = request.read()
         storage.check_writable(request.store)
-        self.cluster = stack.enter_context(Cluster(request.store))
+        self.cluster = stack.enter_context(Cluster(request.store, request.compute, watch))
         with watch.stage("start"):
-            self.capacity = self.cluster.start()
-            self.share = self.capacity.share(request.workers, request.gpus_per_worker)
+            self.cluster.later = self._all_workers()
             self.tracker = Tracker(request.store)
-            with self.tracker.client() as client:  # find out now if MLflow is down
-                client.search_experiments(max_results=1)
+            self.tracker.check()
         self.prepared = self.prepare(request.config)
         self.data = self.shipped(self.prepared)
+        with watch.stage("start"):
+            shares = self._all_workers()
+            self.cluster.grow(shares, least=shares[: request.workers])
 
         described = json.dumps(
             [checkpoints.FORMAT, request.name, dataclasses.asdict(request.config), *self.purpose]
         )
         self.key = self._claim(storage.digest(described, self.prepared.identity)[:16], stack)
         self.folder = f"{request.store}/runs/{self.key}"
-        self.meet = (
-            stack.enter_context(tempfile.TemporaryDirectory()) if self.capacity.fixed else None
+        self.rendezvous = (
+            stack.enter_context(tempfile.TemporaryDirectory()) if self.cluster.private else None
         )
         stack.callback(self._unstage)
         self.run = stack.enter_context(self._tracked())
 
-    def prepare(self, config: Any) -> Prepared:
+    @property
+    def capacity(self) -> Capacity:
+        return self.cluster.start()
+
+    @property
+    def share(self) -> Share:
+        """What each worker holds, when its run has the job to itself."""
+        request, capacity = self.request, self.capacity
+        gpus = self.cluster.compute.gpus_per_worker
+        many_small = self.runs > 1 and request.workers == 1
+        if gpus is None and capacity.gpus and many_small and self.recipe.is_light(request.config):
+            gpus = LIGHT_RUN_GPUS
+        return capacity.share(request.workers, gpus)
+
+    def side_by_side(self, runs: int) -> tuple[int, Share]:
+        """How many of these runs fit at once, and what each of their workers then holds."""
+        capacity, workers, gpus = self.capacity, self.request.workers, self.share.gpus
+        slots = capacity.gpus / gpus if gpus else capacity.cpus
+        at_once = max(1, min(runs, int(slots // workers)))
+        return at_once, capacity.share(workers, gpus, at_once)
+
+    def _all_workers(self) -> list[Share]:
+        at_once, share = self.side_by_side(self.runs)
+        return [share] * (at_once * self.request.workers)
+
+    def prepare(self, config: Config) -> Prepared:
         request = dataclasses.replace(self.request, config=config)
         return self.recipe.prepare(request, self.examples, self.cluster, self.watch)
 
@@ -95,7 +130,7 @@ class Job(ExitStack):
 
     def _unstage(self) -> None:
         unstage(self.key)
-        if not self.capacity.fixed:
+        if not self.cluster.local:
             with suppress(Exception):  # a node that has gone took its copy with it
                 self.cluster.on_every_node(unstage, self.key)
 
@@ -119,17 +154,27 @@ class Job(ExitStack):
             yield run
         storage.remove(self.folder)
 
-    def plan(self, config: Any, name: str, share: Share | None = None, test: bool = False) -> Plan:
+    def plan(
+        self, config: Config, name: str, share: Share | None = None, test: bool = False
+    ) -> Plan:
+        metric = self.recipe.usable_metric(config.metric, self.prepared.data)
+        config = dataclasses.replace(config, metric=metric)
         splits = ("valid", "test") if test else ("valid",)
         return Plan(
-            config, self.data, f"{self.folder}/{name}", self.key, share or self.share, splits
+            config,
+            self.data,
+            f"{self.folder}/{name}",
+            self.key,
+            share or self.share,
+            self.cluster.local,
+            splits,
         )
 
     def train(self, plan: Plan, run: Run | None = None) -> Trained:
         """With a progress bar, and curves logged to `run` as they come."""
         with Bar("Training", 1, "steps") as bar:
 
-            def show(progress: dict[str, Any]) -> None:
+            def show(progress: Progress) -> None:
                 history, metric, detail = progress["history"], plan.config.metric, ""
                 if history:
                     detail = f"epoch {len(history)}, valid {metric} {history[-1][metric]:.3f}"
@@ -138,4 +183,7 @@ class Job(ExitStack):
                 if run:
                     run.log_curves(history, patient=True)
 
-            return succeeded(launch(plan, self.request.workers, self.meet, show))
+            trained = succeeded(launch(plan, self.request.workers, self.rendezvous, show))
+        nodes = trained.nodes
+        self.watch.ran_on(self.watch.current, len(nodes), trained.device, len(set(nodes)))
+        return trained

@@ -3,26 +3,45 @@
 import math
 import time
 from collections.abc import Callable
-from typing import Any
+from typing import TypedDict
 
 import torch
 from torch import nn
 
 from vistaray.models.errors import DivergedError, InputError
 from vistaray.models.learner import Learner
+from vistaray.models.metrics import Scores
 from vistaray.models.task import Task
-from vistaray.pipelines import storage
 from vistaray.pipelines.training import checkpoints
 from vistaray.pipelines.training.checkpoints import State, Tensors
 
 LOOK_EVERY_STEPS = 16  # the only times within an epoch that the host waits for a GPU
-REPORT_EVERY_SECONDS = 1.0
-OnProgress = Callable[[dict[str, Any]], None]
+REPORT_EVERY_SECONDS = 2.0
+
+
+class Progress(TypedDict):
+    step: int
+    steps: int
+    history: list[dict[str, float]]  # an entry an epoch
+
+
+OnProgress = Callable[[Progress], None]
 
 
 class Loop:
-    def __init__(self, task: Task, folder: str, on_progress: OnProgress | None = None) -> None:
-        self.task, self.folder, self.on_progress = task, folder, on_progress
+    def __init__(
+        self,
+        task: Task,
+        folder: str,
+        on_progress: OnProgress | None = None,
+        ranked_by: str | None = None,
+    ) -> None:
+        """Every rank calls `on_progress`, and all at the same steps. `ranked_by` is a score
+        that each epoch must give, even if only a finished model has it."""
+        self.task = task
+        self.folder = folder
+        self.on_progress = on_progress
+        self.ranked_by = ranked_by
         self.leads = task.ranks.rank == 0
         self.learner = Learner(task)
         self.network: nn.Module = self.learner.network
@@ -66,12 +85,18 @@ class Loop:
             state.step += 1
             if state.step % LOOK_EVERY_STEPS == 0 and state.step % len(batches):
                 state.loss = self._finite(float(total))
-                now = time.monotonic()
-                if task.ranks.agree(now - self.saved_at > 60 * task.config.checkpoint_minutes):
-                    self._save()
-                if now - self.reported_at > REPORT_EVERY_SECONDS:
-                    self._report()
+                self._save_and_report_if_due()
         state.loss = self._finite(float(total)) / len(batches)
+
+    def _save_and_report_if_due(self) -> None:
+        now = time.monotonic()
+        save_due = now - self.saved_at > 60 * self.task.config.checkpoint_minutes
+        report_due = now - self.reported_at > REPORT_EVERY_SECONDS
+        save_due, report_due = self.task.ranks.agree((save_due, report_due))
+        if save_due:
+            self._save()
+        if report_due:
+            self._report()
 
     def _finite(self, loss: float) -> float:
         if not math.isfinite(loss):
@@ -85,7 +110,10 @@ class Loop:
         config, state = self.task.config, self.state
         for weight in self.network.parameters():  # the epoch's last step has had no loss to show it
             self._finite(float(weight.detach().sum()))
-        scores = self.task.ranks.agree(self.task.validate(self.network.eval()))
+        scores = self.task.validate(self.network.eval())
+        if self.ranked_by and self.ranked_by not in scores:
+            scores |= self._score_as_if_finished(self.ranked_by)
+        scores = self.task.ranks.agree(scores)
         if config.metric not in scores:
             raise InputError(
                 f"Setting metric={config.metric}: this table gives only {', '.join(scores)}."
@@ -95,7 +123,17 @@ class Loop:
         best = state.history[state.best_epoch - 1][config.metric]
         if config.oriented(scores[config.metric]) >= config.oriented(best):
             state.best_epoch = len(state.history)
-            self.best = {name: value.clone() for name, value in self.network.state_dict().items()}
+            self.best = self._copy_of_weights()
+
+    def _copy_of_weights(self) -> Tensors:
+        return {name: value.clone() for name, value in self.network.state_dict().items()}
+
+    def _score_as_if_finished(self, metric: str) -> Scores:
+        weights = self._copy_of_weights()
+        self.task.finish(self.network)
+        scores, _ = self.task.evaluate(self.network.eval(), "valid")
+        self.network.load_state_dict(weights)
+        return {metric: scores[metric]} if metric in scores else {}
 
     def _save(self) -> None:
         self.saved_at = time.monotonic()
@@ -106,10 +144,7 @@ class Loop:
             )
 
     def _report(self) -> None:
-        """To the caller, or else to a file that the driver follows from wherever it runs."""
         self.reported_at = time.monotonic()
-        progress = {"step": self.state.step, "steps": self.steps, "history": self.state.history}
         if self.on_progress:
-            self.on_progress(progress)
-        elif self.leads:
-            storage.write_json(f"{self.folder}/progress.json", progress)
+            history = list(self.state.history)
+            self.on_progress(Progress(step=self.state.step, steps=self.steps, history=history))

@@ -73,6 +73,7 @@ def publish(job: Job, plan: Plan, trained: Trained) -> dict[str, Any]:
         "model_uri": f"models:/{name}/{number}",
         "model": plan.config.model,
         "alias": alias,
+        "resources": job.watch.resources,
         "run_id": run.id,
         "metrics": trained.scores,
         "baseline": job.recipe.trivial_scores(job.prepared, split),

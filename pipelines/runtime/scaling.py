@@ -1,0 +1,66 @@
+"""Having the autoscaler start nodes, and waiting for them."""
+
+import time
+import uuid
+from collections.abc import Sequence
+
+from vistaray.pipelines.runtime.capacity import Node, Share
+from vistaray.pipelines.runtime.console import note
+from vistaray.pipelines.runtime.ray_private import NodeRequest
+
+# Once work could begin, the other nodes get this long. The autoscaler looks at requests every
+# five seconds, so by then it has also seen ours.
+GRACE_SECONDS = 12
+REMIND_EVERY_SECONDS = 60
+
+
+def running_nodes() -> list[Node]:
+    import ray
+
+    return [Node.of(node["Resources"]) for node in ray.nodes() if node["Alive"]]
+
+
+def _total(shares: Sequence[Share]) -> Share:
+    return Share(sum(share.cpus for share in shares), sum(share.gpus for share in shares))
+
+
+def _is_up(shares: Sequence[Share]) -> bool:
+    there, needed = Node.total(running_nodes()), _total(shares)
+    return there.cpus >= needed.cpus and there.gpus >= needed.gpus
+
+
+def covering(one: Sequence[Share], other: Sequence[Share]) -> list[Share]:
+    """Enough for two stages that run one after the other: `one`, and what `other` needs more."""
+    shares, needed = list(one), _total(other)
+    for share in other:
+        held = _total(shares)
+        if held.cpus >= needed.cpus and held.gpus >= needed.gpus:
+            break
+        missing_gpus = share.gpus if held.gpus < needed.gpus else 0
+        missing_cpus = share.cpus if held.cpus < needed.cpus else 0
+        if missing_cpus or missing_gpus:
+            shares.append(Share(missing_cpus, missing_gpus))
+    return shares
+
+
+def grow(wanted: Sequence[Share], least: Sequence[Share]) -> None:
+    """Ask for all of `wanted` at once, so that its nodes boot side by side, and wait until work
+    can begin on `least`. From then on, the work's own demand keeps the nodes."""
+    if _is_up(wanted):
+        return
+    total = _total(wanted)
+    asked = f"{total.cpus:g} CPU(s) and {total.gpus:g} GPU(s)"
+    note(f"Asking the autoscaler for {asked}.")
+    request = NodeRequest(f"vistaray-{uuid.uuid4().hex}")
+    reminded = blocked = time.monotonic()
+    try:
+        while not _is_up(wanted) and time.monotonic() - blocked < GRACE_SECONDS:
+            request.send([share.resources for share in wanted])
+            time.sleep(0.5)
+            if not _is_up(least):
+                blocked = time.monotonic()
+            if time.monotonic() - reminded > REMIND_EVERY_SECONDS:
+                note(f"Still waiting for nodes with {asked}. `ray status` shows why.")
+                reminded = time.monotonic()
+    finally:
+        request.withdraw()

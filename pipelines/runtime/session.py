@@ -1,0 +1,142 @@
+"""Starting Ray on this machine or joining a cluster, and getting our own errors back out of it."""
+
+import logging
+import os
+import shutil
+import tempfile
+import uuid
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager, suppress
+from typing import Any
+
+import psutil
+
+from vistaray.models.errors import InputError, VistarayError
+from vistaray.pipelines.runtime import ray_private
+from vistaray.pipelines.runtime.console import note
+from vistaray.pipelines.runtime.process import SWITCHES, environment, quiet_libraries, redirected
+
+
+def _debugging() -> bool:
+    return bool(os.environ.get("VISTARAY_DEBUG"))
+
+
+@contextmanager
+def ray_session(local: bool) -> Iterator[None]:
+    """A private Ray if `local`; else the caller's session, or the cluster at RAY_ADDRESS."""
+    import ray
+
+    with ExitStack() as session:
+        if local or not ray.is_initialized():
+            with _quiet_start(session):
+                session.enter_context(_started() if local else _joined())
+        quiet_libraries()
+        yield
+
+
+@contextmanager
+def _quiet_start(session: ExitStack) -> Iterator[None]:
+    if _debugging():
+        yield
+        return
+    session.enter_context(environment({"RAY_BACKEND_LOG_LEVEL": "fatal"}))
+    # Ray's native code announces that setting, and nothing turns that off.
+    with open(os.devnull, "w") as nowhere, redirected(2, nowhere.fileno()):
+        yield
+
+
+def _logging_options() -> dict[str, Any]:
+    level = logging.INFO if _debugging() else logging.CRITICAL
+    return {"logging_level": level, "log_to_driver": _debugging()}
+
+
+def _is_failure(error: BaseException) -> bool:
+    """Wrong input and Ctrl-C leave nothing to look for in the logs."""
+    return isinstance(error, Exception) and not isinstance(error, InputError)
+
+
+@contextmanager
+def _joined() -> Iterator[None]:
+    import ray
+
+    # Workers on other nodes inherit nothing from this process. A value in the job's own runtime
+    # environment is in ours too, so overriding it changes nothing.
+    switches = {name: os.environ.get(name, value) for name, value in SWITCHES.items()}
+    with environment({"RAY_OVERRIDE_JOB_RUNTIME_ENV": "1"}):
+        ray.init(runtime_env={"env_vars": switches}, **_logging_options())
+    try:
+        yield
+    except BaseException as error:
+        if _is_failure(error):
+            note(f"Ray's logs are in {ray_private.logs_folder()}, on each node.")
+        raise
+    finally:
+        ray.shutdown()
+
+
+@contextmanager
+def _started() -> Iterator[None]:
+    import ray
+
+    loopback = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
+    if "lo" in psutil.net_if_addrs():
+        loopback["GLOO_SOCKET_IFNAME"] = "lo"
+    mark = {"VISTARAY_SESSION": uuid.uuid4().hex}
+    # Ray's socket paths must stay under 107 bytes, which a deep TMPDIR would break.
+    folder = tempfile.mkdtemp(prefix="vr", dir="/tmp")
+    keep_logs = _debugging()
+    with environment(loopback | mark), ray_private.local_start():
+        try:
+            ray_private.init_in(
+                folder,
+                address="local",
+                num_cpus=min(_cores(), ray_private.cpus_allowed()),
+                include_dashboard=False,
+                **_logging_options(),
+            )
+            yield
+        except BaseException as error:
+            keep_logs = keep_logs or _is_failure(error)
+            raise
+        finally:
+            started = [child for child in psutil.Process().children(True) if _has(child, mark)]
+            ray.shutdown()
+            for process in started:  # workers outlive their raylet by some seconds
+                with suppress(psutil.Error):
+                    process.kill()
+            psutil.wait_procs(started, timeout=1)
+            if keep_logs:
+                note(f"Ray's logs are in {folder}/session_latest/logs.")
+            else:
+                shutil.rmtree(folder, ignore_errors=True)
+
+
+def _cores() -> int:
+    process = psutil.Process()
+    return len(process.cpu_affinity()) if hasattr(process, "cpu_affinity") else os.cpu_count() or 1
+
+
+def _has(process: psutil.Process, variables: Mapping[str, str]) -> bool:
+    try:
+        return variables.items() <= process.environ().items() or process.name().startswith("ray::")
+    except psutil.Error:
+        return False
+
+
+def root_cause(error: BaseException) -> BaseException:
+    """The error of ours, or of the disk, that Ray has wrapped; else the error itself."""
+    for inner in ray_private.wrapped_errors(error):
+        found = root_cause(inner)
+        if isinstance(found, VistarayError | OSError):
+            return found
+    return error
+
+
+@contextmanager
+def unwrapped_errors() -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        if (cause := root_cause(error)) is error:
+            raise
+        raise cause from None
