@@ -2,6 +2,7 @@
 
 import os
 import sys
+import tarfile
 import uuid
 
 import boto3
@@ -9,6 +10,7 @@ import pytest
 from hypothesis import settings
 
 import vistaray
+from tests.released.archive import ARCHIVE
 from tests.support import LIGHT, free_port, running, wait_for, write_rows
 from vistaray.pipelines.inputs import synthetic
 from vistaray.pipelines.runtime.cluster import Cluster
@@ -88,3 +90,11 @@ def dman(ray_session, social, store):
 @pytest.fixture
 def table(tmp_path):
     return lambda rows, name="table.jsonl": write_rows(tmp_path / name, rows)
+
+
+@pytest.fixture
+def released(tmp_path, monkeypatch):
+    """The working folder holds what 0.1.0 stored."""
+    with tarfile.open(ARCHIVE) as archive:
+        archive.extractall(tmp_path / "released", filter="data")
+    monkeypatch.chdir(tmp_path / "released")
