@@ -8,6 +8,8 @@ import torch
 
 from vistaray.models.encoders.frozen import Frozen
 from vistaray.models.encoders.specs import PhotoSpec, TextSpec
+from vistaray.pipelines.inputs.likeness import Memory
+from vistaray.pipelines.inputs.tables import Reading
 from vistaray.pipelines.recipes import recipe_named
 from vistaray.pipelines.recipes.base import Recipe
 
@@ -20,14 +22,19 @@ class Bundle:
     config: Any  # the recipe's own kind of config
     shape: Any  # and of shape
     backbone: Frozen[PhotoSpec] | None
-    seen: np.ndarray  # identities of the rows that training or validation saw
+    memory: Memory
     text_encoders: list[Frozen[TextSpec]] = field(default_factory=list)
     vocabulary: list[str] = field(default_factory=list)
     weights: dict[str, np.ndarray] = field(default_factory=dict)
+    columns: dict[str, str] = field(default_factory=dict)  # each role's name, as training was told
 
     @property
     def recipe(self) -> Recipe:
         return recipe_named(self.config.model)
+
+    def reading(self, given: Reading) -> Reading:
+        """The user's choices, with this model's column names for the roles that they leave open."""
+        return given.for_model(self.columns, reads_photos=self.backbone is not None)
 
     def predictor(self, device: torch.device, allow_private: bool = False) -> "Predictor":
         return self.recipe.predictor(self, device, allow_private)

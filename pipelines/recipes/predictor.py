@@ -1,8 +1,8 @@
 """The one prediction path, for evaluate, predict, explain, index and the served model."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import islice
 from typing import Any, TypeVar
@@ -58,6 +58,7 @@ class Answers:
     rows: Sequence[Row]
     arrays: dict[str, np.ndarray]
     problems: dict[Any, str] = field(default_factory=dict)  # why each unreadable photo is so
+    keys: dict[Any, str] = field(default_factory=dict)  # of each readable photo's content
 
     @classmethod
     def joined(cls, parts: Sequence["Answers"]) -> "Answers":
@@ -65,13 +66,16 @@ class Answers:
             name: np.concatenate([part.arrays[name] for part in parts]) for name in parts[0].arrays
         }
         problems = {photo: why for part in parts for photo, why in part.problems.items()}
-        return cls([row for part in parts for row in part.rows], arrays, problems)
+        keys = {photo: key for part in parts for photo, key in part.keys.items()}
+        return cls([row for part in parts for row in part.rows], arrays, problems, keys)
 
     def only(self, mask: np.ndarray) -> "Answers":
-        rows = [row for row, kept in zip(self.rows, mask, strict=True) if kept]
-        return Answers(
-            rows, {name: array[mask] for name, array in self.arrays.items()}, self.problems
-        )
+        return self.take(np.flatnonzero(mask))
+
+    def take(self, places: np.ndarray) -> "Answers":
+        rows = [self.rows[place] for place in places.tolist()]
+        arrays = {name: array[places] for name, array in self.arrays.items()}
+        return Answers(rows, arrays, self.problems, self.keys)
 
     def failures(self, rows: Sequence[Row]) -> list[tuple[Any, str]]:
         return [(p, self.problems[p]) for row in rows for p in row.photos if p in self.problems]
@@ -79,6 +83,16 @@ class Answers:
     def note(self, row: Row) -> str | None:
         notes = (f"Could not read {storage.redacted(p)}: {why}" for p, why in self.failures([row]))
         return "; ".join(notes) or None
+
+
+@dataclass(frozen=True)
+class CommonScore:
+    """A metric that is fair to each of several models that have answered the same rows."""
+
+    metric: str
+    counted: np.ndarray  # for each row, whether the metric counts it
+    # From places of counted rows, with repeats, to each model's score. A bootstrap calls it often.
+    of: Callable[[np.ndarray], list[float]]
 
 
 @dataclass
@@ -127,6 +141,11 @@ class Predictor(ABC):
         """Those of a row's photos that the model looks at."""
         return row.photos[: self.most_photos]
 
+    def trained_on(self, answers: Answers) -> np.ndarray:
+        """For each row, whether training or validation saw it, or one like it."""
+        rows = [replace(row, photos=self.photos_of(row)) for row in answers.rows]
+        return self.bundle.memory.knows(rows, answers.keys)
+
     def _encode(self, rows: Sequence[Row], loaded: Loaded | None = None) -> Photos:
         """Features exactly as the store would hold them, float16 included."""
         found, loader, parts = Photos({}, {}, {}, {}), self.loader, []
@@ -150,7 +169,7 @@ class Predictor(ABC):
 
     @abstractmethod
     def answer(self, rows: Sequence[Row], loaded: Loaded | None = None) -> Answers:
-        """Besides the model's outputs, `arrays` holds each row's "identity"."""
+        """The model's outputs, with the `problems` and `keys` of the photos that it looked at."""
 
     @abstractmethod
     def records(self, answers: Answers) -> list[dict[str, Any]]:

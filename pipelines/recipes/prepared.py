@@ -10,6 +10,7 @@ from vistaray.models.encoders.frozen import Frozen
 from vistaray.pipelines.features.staging import Selection
 from vistaray.pipelines.features.store import Column, as_keys
 from vistaray.pipelines.inputs import splits
+from vistaray.pipelines.inputs.likeness import Memory, marks_of
 from vistaray.pipelines.inputs.tables import Row
 from vistaray.pipelines.recipes.bundle import Bundle
 from vistaray.pipelines.storage import digest
@@ -43,13 +44,13 @@ def photo_selection(store: str, backbone: Frozen, output: str, keys: Sequence[st
 
 def describe(
     rows: Sequence[Row], sides: np.ndarray, keys: Mapping[str, str], *more: Any
-) -> tuple[str, np.ndarray, dict[str, Any]]:
-    """The rows' fingerprint, the identities of those that a model will see, and their counts."""
+) -> tuple[str, Memory, dict[str, Any]]:
+    """The rows' fingerprint, what a model will remember of them, and their counts."""
     lines = (
         repr((r.id, r.text, [keys.get(p) for p in r.photos], r.labels, r.tags, r.group))
         for r in rows
     )
     fingerprint = digest(*map(digest, lines), sides.tobytes(), *more)
-    seen = np.unique(splits.identities(rows, keys)[sides != "test"])
+    memory = Memory.of([marks_of(row, keys) for row in rows], sides != "test")
     counts = {name: len(part) for name, part in splits.by_name(sides).items()}
-    return fingerprint, seen, {"rows": counts, "leaks": splits.leaks(rows, sides, keys)}
+    return fingerprint, memory, {"rows": counts, "leaks": splits.leaks(rows, sides, keys)}
