@@ -6,7 +6,6 @@ from typing import Any, Unpack
 
 from vistaray.jobs.options import Place, Table, TableOptions, reading_of, store_of, verb
 from vistaray.jobs.results import Block, Result
-from vistaray.pipelines.storage import output_path
 
 
 @dataclass(repr=False)
@@ -32,10 +31,10 @@ def predict(
         output: A .jsonl, .csv or .parquet file.
     """
     from vistaray.pipelines.runtime.console import Stopwatch
-    from vistaray.pipelines.storage.outputs import writer_for
+    from vistaray.pipelines.storage.outputs import output_apart_from, writer_for
 
     watch, store, reading = Stopwatch(), store_of(options), reading_of(options)
-    result = Prediction(0, output_path(output, "--output", spare=table), {"unreadable": 0}, {})
+    result = Prediction(0, output_apart_from(table, output, "--output"), {"unreadable": 0}, {})
     write = writer_for(result.output)
     from vistaray.pipelines.inference.tables import table_answers
     from vistaray.pipelines.registry.models import open_model

@@ -11,14 +11,19 @@ RAY_ABOVE_ROWS = 2000
 
 
 def answers_for(
-    predictor: Predictor, rows: Callable[[], Iterable[Row]], reading: Reading, store: str | None
+    predictor: Predictor,
+    rows: Callable[[], Iterable[Row]],
+    reading: Reading,
+    store: str | None,
+    failures: Failures | None = None,
 ) -> Iterator[Answers]:
-    """`rows` is called twice. The first pass finds any bad row before there is work to lose."""
+    """`rows` is called twice. The first pass finds any bad row before there is work to lose.
+    A caller who gives `failures` to add to also reports them."""
     count, photos, example = 0, 0, ""
     for row in rows():
         count, photos = count + 1, photos + len(predictor.photos_of(row))
         example = example or next(iter(predictor.photos_of(row)), "")
-    failures = Failures(photos, reading.max_unreadable, store)
+    unreadable = failures or Failures(photos, reading.max_unreadable, store)
     if count > RAY_ABOVE_ROWS:
         from vistaray.pipelines.inference.distributed import answers_on_ray
 
@@ -28,9 +33,10 @@ def answers_for(
     try:
         with Bar("Predicting", count, "rows", quiet_up_to=predictor.chunk) as bar:
             for answers in parts:
-                failures.add(answers.failures(answers.rows))
+                unreadable.add(answers.failures(answers.rows))
                 bar.advance(len(answers.rows))
                 yield answers
     finally:
         parts.close()
-    failures.report()
+    if failures is None:
+        unreadable.report()

@@ -126,6 +126,10 @@ class Memory:
         common = common_marks(marks)
         return cls(_sorted(held - common), _sorted(held & common))
 
+    @property
+    def only_exact(self) -> bool:
+        return len(self.identities) > 0
+
     def knows_marks(self, marks: Sequence[Marks]) -> np.ndarray:
         """One telling mark is enough. Common ones count only in a row that holds nothing new."""
         sizes = np.array([len(of_row) for of_row in marks], int)
@@ -139,7 +143,7 @@ class Memory:
     def knows(self, rows: Sequence[Row], keys: Keys) -> np.ndarray:
         """For each row, whether it or one like it is remembered."""
         marks = [marks_of(row, keys) for row in rows]
-        if not len(self.identities):
+        if not self.only_exact:
             return self.knows_marks(marks)
         # Identities find exact copies only, but those that they find give away their marks.
         earlier = [list(_earlier_identities(row, keys)) for row in rows]
