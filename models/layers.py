@@ -1,23 +1,19 @@
 """Small parts that both models use."""
 
+import math
+
 import numpy as np
 import torch
 from torch import Tensor, nn
 
+from vistaray.models.kernels.dropout import Dropout  # noqa: F401
 
-class Dropout(nn.Module):
-    """`nn.Dropout`. On the CPU one random draw masks four values, which is several times faster."""
-
-    def __init__(self, rate: float) -> None:
-        super().__init__()
-        self.rate = rate
-
-    def forward(self, x: Tensor) -> Tensor:
-        if not (self.training and self.rate and x.is_cpu):
-            return nn.functional.dropout(x, self.rate, self.training)
-        noise = torch.empty(-(-x.numel() // 4), dtype=torch.int64).random_(-(2**63), None)
-        keep = noise.view(torch.int16)[: x.numel()].view(x.shape) >= int((self.rate - 0.5) * 2**16)
-        return x * keep.to(x.dtype).mul_(1 / (1 - self.rate))
+MOST_ROWS_MEASURED = 8192  # so that a large table costs no more than a small one
+# A feature that barely moves in training would explode when it moves later. So no spread counts as
+# less than these shares of the average spread and of the average size, added together.
+FLOOR_OF_SPREAD = 0.1
+FLOOR_OF_SIZE = 0.02
+LEAST_SPREAD = 1e-6  # for features that are all zero
 
 
 class Standardize(nn.Module):
@@ -31,15 +27,17 @@ class Standardize(nn.Module):
         self.register_buffer("mean", torch.zeros(width))
         self.register_buffer("scale", torch.ones(width))
 
-    def fit(self, features: np.ndarray, rows: np.ndarray, most: int = 8192) -> None:
-        """Measure on evenly spaced `rows`, so that a large table costs no more than a small one."""
+    def fit(self, features: np.ndarray, rows: np.ndarray, most: int = MOST_ROWS_MEASURED) -> None:
+        """Measure on at most `most` of `rows`, evenly spaced."""
         rows = np.unique(rows)
-        if len(rows) > 1:
-            sample = torch.from_numpy(features[rows[:: -(-len(rows) // most)]]).float()
-            spread, self.mean = torch.std_mean(sample.flatten(0, -2), 0)
-            # The floor keeps a feature that barely moves in training from exploding later.
-            floor = 0.1 * spread.mean() + 0.02 * self.mean.abs().mean() + 1e-6
-            self.scale = 1 / spread.clamp(min=floor)
+        if len(rows) < 2:
+            return
+        stride = math.ceil(len(rows) / most)
+        sample = torch.from_numpy(features[rows[::stride]]).float()
+        spread, mean = torch.std_mean(sample.flatten(0, -2), 0)
+        floor = FLOOR_OF_SPREAD * spread.mean() + FLOOR_OF_SIZE * mean.abs().mean() + LEAST_SPREAD
+        self.mean = mean
+        self.scale = 1 / spread.clamp(min=floor)
 
     def forward(self, x: Tensor) -> Tensor:
         return torch.addcmul(-self.mean * self.scale, x, self.scale)

@@ -1,1 +1,2 @@
-"""Faster CPU stand-ins for torch modules, each tested against the module it replaces."""
+"""Faster CPU stand-ins for torch modules. Each is tested against the module that it replaces, and
+`benchmarks/kernels.py` times the two."""

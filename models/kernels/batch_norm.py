@@ -14,7 +14,7 @@ def fold_norms(model: nn.Module) -> None:
         kind = type(block)
         if kind.__module__ != "timm.models._efficientnet_blocks" or kind.__name__ not in BLOCKS:
             continue
-        for (first, conv), (second, norm) in pairwise(list(block.named_children())):
+        for (conv_name, conv), (norm_name, norm) in pairwise(list(block.named_children())):
             if isinstance(conv, nn.Conv2d) and isinstance(norm, nn.BatchNorm2d):
-                setattr(block, first, fuse_conv_bn_eval(conv, norm))
-                setattr(block, second, norm.act)  # timm keeps the activation inside the norm
+                setattr(block, conv_name, fuse_conv_bn_eval(conv, norm))
+                setattr(block, norm_name, norm.act)  # timm keeps the activation inside the norm

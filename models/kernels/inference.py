@@ -4,7 +4,8 @@ import torch
 from torch import nn
 
 from vistaray.models.kernels.batch_norm import fold_norms
-from vistaray.models.kernels.linear import AVAILABLE, FrozenDenseConv, FrozenLinear
+from vistaray.models.kernels.checks import switched_on
+from vistaray.models.kernels.linear import FrozenDenseConv, FrozenLinear, FrozenProduct
 from vistaray.models.kernels.transformer import fuse_layers
 from vistaray.models.kernels.winograd import WinogradConv
 
@@ -12,14 +13,16 @@ from vistaray.models.kernels.winograd import WinogradConv
 def ready_for_inference(module: nn.Module, device: torch.device, dtype: torch.dtype) -> None:
     """Change a frozen module in place. On a CPU its weights end in `dtype`. On a GPU they stay in
     float32, for the caller's autocast."""
-    fold_norms(module)
+    if switched_on():
+        fold_norms(module)
     if device.type != "cpu":
         return
-    if AVAILABLE:
-        fuse_layers(module, dtype)
+    if not FrozenProduct.usable(dtype):  # every stand-in below multiplies with it
+        module.to(dtype)
+        return
+    fuse_layers(module, dtype)  # first, so that it combines weights before they are rounded
     module.to(dtype)
-    if AVAILABLE:
-        _swap_layers(module)
+    _swap_layers(module)
 
 
 def _swap_layers(module: nn.Module) -> None:

@@ -1,24 +1,46 @@
-"""`nn.Linear` on whichever is quicker: oneDNN, or torch's default, MKL.
+"""`nn.Linear` on whichever library is quicker: oneDNN, or torch's default, MKL.
 
 MKL leaves AVX-512 unused on AMD processors, and so runs at half of oneDNN's rate. With AVX2 alone
 it is a tenth quicker on many rows, and oneDNN's fused GELU makes a product take half as long again.
+
+Torch reaches oneDNN's products only through the private operators in `torch.ops.mkldnn`. No other
+file calls them.
 """
 
+from collections.abc import Iterator, Sequence
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-# Below this many multiplications, oneDNN's set-up costs more than it saves.
-WORTHWHILE = 1 << 24
+from vistaray.models.kernels.checks import Samples, usable
+
 AVAILABLE = torch.backends.mkldnn.is_available() and torch.backends.mkl.is_available()
 AVX512 = AVAILABLE and torch.backends.cpu.get_cpu_capability() == "AVX512"
+FEWEST_MULTIPLICATIONS = 1 << 24  # below this, oneDNN's set-up costs more than it saves
 MANY_ROWS = 192  # on fewer, MKL's time goes to laying out the weight
+USUAL_ROWS = 1024  # a batch of tokens; oneDNN chooses a weight's layout for this many
+FEWEST_DENSE_WEIGHTS = 1 << 24  # a smaller convolution's weight is quick to lay out again
 
 
 def _product(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """x @ weight.T + bias. The last three arguments say that no activation follows."""
     return torch.ops.mkldnn._linear_pointwise.default(x, weight, bias, "none", [], "")
+
+
+def _weight_gradient(d_outputs: Tensor, inputs: Tensor) -> Tensor:
+    """d_outputs.T @ inputs. The first operand has to be copied to be transposed, so the narrower
+    matrix takes that place."""
+    if d_outputs.shape[1] <= inputs.shape[1]:
+        return _product(d_outputs.T.contiguous(), inputs.T)
+    return _product(inputs.T.contiguous(), d_outputs.T).T.contiguous()
+
+
+def _as_matrix(x: Tensor) -> Tensor:
+    """oneDNN falls back to a loop that is a hundred times slower for a matrix with gaps."""
+    return x.reshape(-1, x.shape[-1]).contiguous()
 
 
 class _Linear(torch.autograd.Function):
@@ -28,24 +50,34 @@ class _Linear(torch.autograd.Function):
         return _product(x, weight, bias)
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, d_output: Tensor) -> tuple[Tensor | None, ...]:
         x, weight = ctx.saved_tensors
-        for_x, for_weight, for_bias = ctx.needs_input_grad
-        # oneDNN falls back to a loop that is a hundred times slower for a matrix with gaps.
-        rows, inputs = (t.reshape(-1, t.shape[-1]).contiguous() for t in (grad, x))
-        # The first operand is copied when transposed, so the narrower one takes that place.
-        narrow, wide = sorted((rows, inputs), key=lambda matrix: matrix.shape[1])
-        outer = _product(narrow.T.contiguous(), wide.T) if for_weight else None
-        return (
-            _product(grad, weight.T) if for_x else None,
-            outer if outer is None or narrow is rows else outer.T.contiguous(),
-            rows.sum(0) if for_bias else None,
-        )
+        needs_x, needs_weight, needs_bias = ctx.needs_input_grad
+        d_rows = _as_matrix(d_output)
+        d_x = _product(d_output, weight.T) if needs_x else None
+        d_weight = _weight_gradient(d_rows, _as_matrix(x)) if needs_weight else None
+        d_bias = d_rows.sum(0) if needs_bias else None
+        return d_x, d_weight, d_bias
+
+
+@torch.no_grad()
+def _linear_trial() -> Iterator[tuple[Tensor, Tensor]]:
+    """Each product that `_Linear` asks for, forwards and backwards."""
+    sample = Samples()
+    x = sample(5, 24)
+    weight = sample(16, 24)
+    bias = sample(16)
+    d_output = sample(5, 16)
+    yield _product(x, weight, bias), F.linear(x, weight, bias)
+    yield _product(d_output, weight.T), d_output @ weight
+    yield _weight_gradient(d_output, x), d_output.T @ x
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """The same as `F.linear`."""
-    if AVX512 and x.is_cpu and x.dtype == torch.float32 and x.numel() * len(weight) > WORTHWHILE:
+    suits = AVX512 and x.is_cpu and x.dtype == torch.float32
+    large = x.numel() * len(weight) > FEWEST_MULTIPLICATIONS
+    if suits and large and usable("oneDNN's linear layer", _linear_trial):
         return _Linear.apply(x, weight, bias)
     return F.linear(x, weight, bias)
 
@@ -56,34 +88,63 @@ class Linear(nn.Linear):
 
 
 class FrozenProduct:
-    """`F.linear` for inference, with the weight laid out for oneDNN once, not on every call."""
+    """`F.linear` for inference, with the weight laid out for oneDNN once, not on every call.
+    Ask `usable` before building one."""
 
     def __init__(self, weight: Tensor, bias: Tensor | None) -> None:
-        self.packed = torch.ops.mkldnn._reorder_linear_weight(weight.detach(), 1024)
-        self.plain, self.bias = None if AVX512 else weight.detach().contiguous(), bias
+        self.bias = bias
+        self.for_onednn = torch.ops.mkldnn._reorder_linear_weight(weight.detach(), USUAL_ROWS)
+        self.for_mkl = None if AVX512 else weight.detach().contiguous()
+
+    @staticmethod
+    def usable(dtype: torch.dtype) -> bool:
+        return AVAILABLE and usable(
+            f"oneDNN's frozen layers in {dtype}", partial(_frozen_trial, dtype)
+        )
 
     def __call__(self, x: Tensor) -> Tensor:
-        if self.plain is not None and x.numel() >= MANY_ROWS * x.shape[-1]:
-            return F.linear(x, self.plain, self.bias)
-        return _product(x, self.packed, self.bias)
+        rows = x.numel() // x.shape[-1]
+        if self.for_mkl is not None and rows >= MANY_ROWS:
+            return F.linear(x, self.for_mkl, self.bias)
+        return _product(x, self.for_onednn, self.bias)
 
     def plus(self, x: Tensor, residual: Tensor) -> Tensor:
-        if self.plain is not None:
+        """The product, with `residual` added."""
+        if self.for_mkl is not None:
             return self(x).add_(residual)
-        return torch.ops.mkldnn._linear_pointwise.binary(x, residual, self.packed, self.bias, "add")
+        fused = torch.ops.mkldnn._linear_pointwise.binary
+        return fused(x, residual, self.for_onednn, self.bias, "add")
 
     def gelu(self, x: Tensor) -> Tensor:
-        if self.plain is not None:
+        """The GELU of the product. The last argument asks for the exact one, not tanh's."""
+        if self.for_mkl is not None:
             return torch.ops.aten.gelu_.default(self(x))
         fused = torch.ops.mkldnn._linear_pointwise.default
-        return fused(x, self.packed, self.bias, "gelu", [], "none")
+        return fused(x, self.for_onednn, self.bias, "gelu", [], "none")
+
+
+def _frozen_trial(dtype: torch.dtype) -> Sequence[tuple[Tensor, Tensor]]:
+    sample = Samples(dtype)
+    x = sample(2, 3, 24)
+    weight = sample(16, 24) / 4  # keeps the outputs where GELU bends
+    bias = sample(16)
+    residual = sample(2, 3, 16)
+    product = FrozenProduct(weight, bias)
+    expected = F.linear(x, weight, bias)
+    return [
+        (product(x), expected),
+        (product.plus(x, residual), expected + residual),
+        (product.gelu(x), F.gelu(expected)),
+    ]
 
 
 class FrozenLinear(nn.Module):
     def __init__(self, layer: nn.Linear) -> None:
         super().__init__()
         self.product = FrozenProduct(layer.weight, layer.bias)
-        self.weight, self.bias = layer.weight, layer.bias  # some models read these directly
+        # Some models read these directly.
+        self.weight = layer.weight
+        self.bias = layer.bias
 
     def forward(self, x: Tensor) -> Tensor:
         return self.product(x)
@@ -100,10 +161,17 @@ class FrozenDenseConv(nn.Module):
 
     @staticmethod
     def suits(layer: nn.Conv2d) -> bool:
-        plain = (layer.stride, layer.padding, layer.dilation) == ((1, 1), (0, 0), (1, 1))
-        large = layer.weight.numel() >= 1 << 24
-        return type(layer) is nn.Conv2d and plain and layer.groups == 1 and large
+        return (
+            type(layer) is nn.Conv2d
+            and layer.stride == (1, 1)
+            and layer.padding == (0, 0)
+            and layer.dilation == (1, 1)
+            and layer.groups == 1
+            and layer.weight.numel() >= FEWEST_DENSE_WEIGHTS
+        )
 
     def forward(self, x: Tensor) -> Tensor:
-        windows = x.unfold(2, self.height, 1).unfold(3, self.width, 1).permute(0, 2, 3, 1, 4, 5)
-        return self.product(windows.flatten(3).contiguous()).permute(0, 3, 1, 2)
+        # [photos, channels, y, x, height, width]: the window at each place (y, x).
+        windows = x.unfold(2, self.height, 1).unfold(3, self.width, 1)
+        rows = windows.permute(0, 2, 3, 1, 4, 5).flatten(3).contiguous()  # [photos, y, x, inputs]
+        return self.product(rows).permute(0, 3, 1, 2)

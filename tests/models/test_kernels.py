@@ -13,11 +13,11 @@ from transformers import BertConfig, BertModel
 from vistaray.models.devices import CPU
 from vistaray.models.kernels import winograd
 from vistaray.models.kernels.batch_norm import fold_norms
+from vistaray.models.kernels.dropout import Dropout
 from vistaray.models.kernels.gru import BiGRU, Packing
 from vistaray.models.kernels.linear import FrozenDenseConv, FrozenLinear, FrozenProduct, linear
 from vistaray.models.kernels.transformer import FrozenLayer, fuse_layers
 from vistaray.models.kernels.winograd import WinogradConv
-from vistaray.models.layers import Dropout
 from vistaray.models.ragged import Ragged
 
 
