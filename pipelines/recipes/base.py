@@ -22,7 +22,7 @@ if TYPE_CHECKING:
     from vistaray.models.task import Outputs, Task
     from vistaray.pipelines.inputs.tables import Roles, Row
     from vistaray.pipelines.recipes.bundle import Bundle
-    from vistaray.pipelines.recipes.predictor import Answers, Predictor
+    from vistaray.pipelines.recipes.predictor import Answers, CommonScore, Predictor
     from vistaray.pipelines.recipes.prepared import Prepared
     from vistaray.pipelines.recipes.request import Examples, Request
     from vistaray.pipelines.runtime.cluster import Cluster
@@ -147,10 +147,16 @@ class Recipe(ABC, Generic[ConfigT, DataT]):
         """A page of search results, if it `can_index`."""
         raise NotImplementedError
 
-    def common_score(
-        self, predictors: Sequence[Any], parts: Sequence[Answers]
-    ) -> tuple[str, list[float]]:
-        """A metric that is fair to each of several models, and their scores on the same rows."""
+    def common_score(self, predictors: Sequence[Any], parts: Sequence[Answers]) -> CommonScore:
+        """A metric that is fair to each of several models, which answered the same rows."""
+        import numpy as np
+
+        from vistaray.pipelines.recipes.predictor import CommonScore
+
         metric = self.config_type.metrics[0]
-        pairs = zip(predictors, parts, strict=True)
-        return metric, [predictor.scores(answers)[0][metric] for predictor, answers in pairs]
+
+        def of(places: np.ndarray) -> list[float]:
+            pairs = zip(predictors, parts, strict=True)
+            return [model.scores(answers.take(places))[0][metric] for model, answers in pairs]
+
+        return CommonScore(metric, np.ones(len(parts[0].rows), bool), of)

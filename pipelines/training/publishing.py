@@ -50,7 +50,10 @@ def publish(job: Job, plan: Plan, trained: Trained) -> dict[str, Any]:
     run, name = job.run, job.request.name
     network = checkpoints.load(plan.folder)[1]["network"]
     weights = {key: value.numpy() for key, value in network.items()}
-    bundle = dataclasses.replace(job.prepared.bundle, config=plan.config, weights=weights)
+    columns = dict(job.request.reading.columns)
+    bundle = dataclasses.replace(
+        job.prepared.bundle, config=plan.config, weights=weights, columns=columns
+    )
     split = "test" if trained.scores["test"] else "valid"
     with job.watch.stage("register"), tempfile.TemporaryDirectory(prefix="vistaray-") as scratch:
         models.save_model(bundle, model := f"{scratch}/model")
