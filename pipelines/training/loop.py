@@ -111,8 +111,10 @@ class Loop:
         for weight in self.network.parameters():  # the epoch's last step has had no loss to show it
             self._finite(float(weight.detach().sum()))
         scores = self.task.validate(self.network.eval())
-        if self.ranked_by and self.ranked_by not in scores:
-            scores |= self._score_as_if_finished(self.ranked_by)
+        lacking = {config.metric, self.ranked_by or config.metric} - scores.keys()
+        if lacking:
+            finished = self._scores_as_if_finished()
+            scores |= {name: value for name, value in finished.items() if name in lacking}
         scores = self.task.ranks.agree(scores)
         if config.metric not in scores:
             raise InputError(
@@ -128,12 +130,12 @@ class Loop:
     def _copy_of_weights(self) -> Tensors:
         return {name: value.clone() for name, value in self.network.state_dict().items()}
 
-    def _score_as_if_finished(self, metric: str) -> Scores:
+    def _scores_as_if_finished(self) -> Scores:
         weights = self._copy_of_weights()
         self.task.finish(self.network)
         scores, _ = self.task.evaluate(self.network.eval(), "valid")
         self.network.load_state_dict(weights)
-        return {metric: scores[metric]} if metric in scores else {}
+        return scores
 
     def _save(self) -> None:
         self.saved_at = time.monotonic()
