@@ -31,8 +31,8 @@ class Tuning(Training):
         grid: list[list[Any]] = [["trial", "status", "epochs", f"valid {self.metric}", "settings"]]
         for row in self.trial_results:
             settings = " ".join(
-                f"{k}={v:.3g}" if isinstance(v, float) else f"{k}={v}"
-                for k, v in row["config"].items()
+                f"{key}={value:.3g}" if isinstance(value, float) else f"{key}={value}"
+                for key, value in row["config"].items()
             )
             grid.append([row["trial"], row["status"], row["epochs"], row["score"], settings])
         return [
@@ -70,12 +70,14 @@ def tune(
     from vistaray.pipelines import storage
     from vistaray.pipelines.inputs.settings import as_yaml, pairs
     from vistaray.pipelines.runtime.console import Stopwatch
-    from vistaray.pipelines.tuning.spaces import search_space
+    from vistaray.pipelines.tuning.spaces import distributions_of, search_space
 
-    watch, request = Stopwatch(), request_of(model, table, options)
+    watch = Stopwatch()
     at_least_one(trials=trials, max_concurrent=max_concurrent)
+    request = request_of(model, table, options, runs=max_concurrent)
     seconds = None if time_budget is None else seconds_of(time_budget, "--time-budget")
-    if (metric := metric or request.config.metrics[0]) not in request.config.metrics:
+    metric = metric or request.config.metrics[0]
+    if metric not in request.config.metrics:
         raise InputError(f"--metric {metric}: {suggest(metric, request.config.metrics)}")
     searched = search_space(request.config, space, set(pairs(options.get("set"), "--set")))
     if dry_run:
@@ -83,24 +85,30 @@ def tune(
 
     from vistaray.pipelines.training.job import Job
     from vistaray.pipelines.training.publishing import publish
-    from vistaray.pipelines.tuning.report import log_sweep
-    from vistaray.pipelines.tuning.sweep import Sweep
+    from vistaray.pipelines.tuning.report import log_sweep, trial_rows
+    from vistaray.pipelines.tuning.sweep import DEFAULT_CONCURRENT, Sweep
 
-    with Job(request, watch, "tune", metric, repr(searched)) as job:
+    at_once = min(max_concurrent or DEFAULT_CONCURRENT, trials)
+    # Tune saves whether its actors are reused, which they are by trials of one worker.
+    purpose = ("tune", metric, repr(distributions_of(searched)), request.workers == 1)
+    with Job(request, watch, *purpose, runs=at_once) as job:
         sweep = Sweep(job, searched, metric)
         with watch.stage("sweep"):
-            best = sweep.run(trials, max_concurrent, seconds)
-        plan = sweep.plan(best, test=True)
+            best = sweep.run(trials, seconds)
+        plan = sweep.final_plan(best)
         with watch.stage("test"):
             trained = job.train(plan)
+        nodes = {node for record in sweep.records for node in record.nodes}
+        watch.ran_on("sweep", sweep.most_workers, best.device or trained.device, len(nodes))
         path = f"{request.store}/configs/{request.name}-{job.run.id[:8]}.yaml"
         storage.write_bytes(path, as_yaml(plan.config).encode())
         facts = publish(job, plan, trained)
-        results = log_sweep(sweep)
+        log_sweep(sweep)
+    results = trial_rows(sweep)
     return Tuning(
         **facts,
         trials=len(results),
-        metric=metric,
+        metric=sweep.ranking.metric,
         trial_results=results,
         best_trial=best.number,
         best_config=asdict(plan.config),

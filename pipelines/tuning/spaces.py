@@ -1,46 +1,58 @@
 """What a sweep searches: a list of choices, or a range, for each setting."""
 
+from collections.abc import Mapping
+from os import PathLike
 from typing import Any
 
-from optuna.distributions import (
-    BaseDistribution,
-    CategoricalDistribution,
-    FloatDistribution,
-    IntDistribution,
-)
+from optuna.distributions import BaseDistribution
+from ray import tune
+from ray.tune.search.optuna import OptunaSearch
+from ray.tune.search.sample import Domain
 
+from vistaray.models.config import Config
 from vistaray.models.errors import InputError
 from vistaray.pipelines.inputs.settings import changed, read_yaml
 from vistaray.pipelines.recipes import recipe_named
 
+Space = dict[str, Domain]  # Tune's `param_space`
 
-def _distribution(config: Any, key: str, given: Any) -> BaseDistribution:
-    def checked(value: Any) -> Any:
+
+def _range(key: str, low: float, high: float, log: bool) -> Domain:
+    """Both ends are included."""
+    if low > high:
+        raise InputError(f"--space, {key}: low ({low}) is above high ({high}).")
+    if log and low <= 0:
+        raise InputError(f"--space, {key}: with log: true, low must be above 0.")
+    if isinstance(low, int) and isinstance(high, int):
+        return tune.lograndint(low, high + 1) if log else tune.randint(low, high + 1)
+    return tune.loguniform(low, high) if log else tune.uniform(low, high)
+
+
+def _domain(config: Config, key: str, given: object) -> Domain:
+    def checked(value: object) -> Any:
         return getattr(changed(config, {key: value}), key)
 
     if isinstance(given, list) and given:
-        return CategoricalDistribution([checked(value) for value in given])
-    if isinstance(given, dict) and {"low", "high"} <= given.keys() <= {"low", "high", "log"}:
-        low, high = checked(given["low"]), checked(given["high"])
-        if type(low) in (int, float):
-            try:
-                kind = IntDistribution if isinstance(low, int) else FloatDistribution
-                return kind(low, high, log=bool(given.get("log")))
-            except ValueError as error:
-                raise InputError(f"--space, {key}: {error}") from None
+        return tune.choice([checked(value) for value in given])
+    if isinstance(given, dict) and given.keys() - {"log"} == {"low", "high"}:
+        low = checked(given["low"])
+        high = checked(given["high"])
+        if {type(low), type(high)} <= {int, float}:
+            return _range(key, low, high, bool(given.get("log")))
     raise InputError(
         f"--space, {key}: write a list of choices, or {{low: A, high: B}} with an optional "
         "log: true."
     )
 
 
-def search_space(config: Any, source: Any, fixed: set[str]) -> dict[str, BaseDistribution]:
+def search_space(
+    config: Config, source: str | PathLike[str] | Mapping[str, Any] | None, fixed: set[str]
+) -> Space:
     """The user's space, or the built-in one less the settings that they have `fixed`."""
     recipe = recipe_named(config.model)
     if source is None:
-        given = {
-            key: value for key, value in recipe.search_space(config).items() if key not in fixed
-        }
+        built_in = recipe.search_space(config)
+        given = {key: value for key, value in built_in.items() if key not in fixed}
     else:
         given = read_yaml(source, "--space")
     if not given:
@@ -50,4 +62,9 @@ def search_space(config: Any, source: Any, fixed: set[str]) -> dict[str, BaseDis
             raise InputError(
                 f"--space, {key}: all trials share their data and metric. Give it with --set."
             )
-    return {key: _distribution(config, key, value) for key, value in given.items()}
+    return {key: _domain(config, key, value) for key, value in given.items()}
+
+
+def distributions_of(space: Space) -> dict[str, BaseDistribution]:
+    """The space as Optuna sees it. Unlike Tune's domains, these print the same in every run."""
+    return OptunaSearch.convert_search_space(space)

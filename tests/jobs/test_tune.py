@@ -1,8 +1,12 @@
-import json
+import io
+from inspect import signature
 from pathlib import Path
+from zipfile import ZipFile
 
 import pytest
 import ray
+from ray import tune
+from ray.tune.schedulers import ASHAScheduler
 
 import vistaray
 from tests.support import (
@@ -18,7 +22,17 @@ from tests.support import (
 )
 from vistaray import InputError
 from vistaray.models.dman.config import DmanConfig
+from vistaray.models.errors import VistarayError
+from vistaray.pipelines import storage
 from vistaray.pipelines.inputs.settings import resolve_config
+from vistaray.pipelines.registry.tracking import Tracker
+from vistaray.pipelines.tuning.children import Children
+from vistaray.pipelines.tuning.records import EPOCH, EPOCH_SCORE
+from vistaray.pipelines.tuning.search import PresetSparingScheduler
+
+
+def all_cpus_are_free():
+    return ray.available_resources().get("CPU") == ray.cluster_resources()["CPU"]
 
 
 def test_a_sweep_survives_failures_and_registers_only_its_winner(dman, social, store):
@@ -73,7 +87,7 @@ def test_a_stopped_two_worker_trial_frees_its_cpus(dman, social, store):
         storage=store,
     )
     assert [trial["status"] for trial in result.trial_results] == ["finished", "stopped"]
-    wait_for(lambda: ray.available_resources().get("CPU") == ray.cluster_resources()["CPU"], 30)
+    wait_for(all_cpus_are_free, 30)
 
 
 def test_a_time_budget_ends_the_search_with_a_model(vistanet, reviews, store):
@@ -106,38 +120,130 @@ def test_a_wrong_sweep_is_refused_first(options, message):
         vistaray.tune("dman", "not even read", **options)
 
 
+def test_a_sweep_ranks_by_a_score_that_only_a_finished_model_has(dman, social, store, monkeypatch):
+    judged = {}
+    on_trial_result = PresetSparingScheduler.on_trial_result
+
+    def noting(self, controller, trial, result):
+        if EPOCH in result:
+            judged[trial.config["trial"], result[EPOCH]] = result[EPOCH_SCORE]
+        return on_trial_result(self, controller, trial, result)
+
+    monkeypatch.setattr(PresetSparingScheduler, "on_trial_result", noting)
+    result = vistaray.tune(
+        "dman",
+        social,
+        link_by="owner",
+        set=QUICK_DMAN | {"held_out_links": 0.3},
+        metric="link_auc",
+        trials=3,
+        name="linked",
+        storage=store,
+    )
+    trials = result.trial_results
+    for trial in trials:
+        curve = client_for(store).get_metric_history(trial["run_id"], "epoch_valid_link_auc")
+        assert len(curve) == trial["epochs"] and trial["score"] is not None
+        assert [judged[trial["trial"], epoch] for epoch in (1, 2)] == [p.value for p in curve[:2]]
+    best = max(trial["score"] for trial in trials if trial["status"] == "finished")
+    assert result.metrics["valid"]["link_auc"] == pytest.approx(best)
+    assert result.best_config["metric"] == "map"  # which still picks each trial's best epoch
+    assert result.resources["sweep"]["device"] == "cpu"
+    assert 1 <= result.resources["sweep"]["workers"] <= 3
+
+
+def ended_children(store):
+    runs = [run for run in runs_of(store) if "outcome" in run.data.tags]
+    return {run.info.run_id: run for run in runs if run.info.status != "RUNNING"}
+
+
 def test_a_killed_sweep_resumes_without_repeating_finished_trials(ray_session, social, tmp_path):
     settings = QUICK_DMAN | {"min_steps": 100}
+    store = tmp_path / "mes modèles"
+    options = [*as_options(settings), "--trials", 5, "--storage", store]
+    with running([*VISTARAY, "tune", "dman", social, *options]):
+        wait_for(lambda: list(store.glob("runs/*/tune.zip")))
+        wait_for(lambda: len(ended_children(store)) >= 2)
+    before = ended_children(store)
+    result = vistaray.tune("dman", social, set=settings, trials=5, storage=store)
+    assert len(before) < result.trials == 5
+    rows = {row["run_id"]: row for row in result.trial_results}
+    after = ended_children(store)
+    assert rows.keys() == after.keys()
+    for run_id, run in before.items():
+        assert run.data.tags["mlflow.parentRunId"] == result.run_id
+        assert run.data.params == {key: str(value) for key, value in rows[run_id]["config"].items()}
+        assert after[run_id].info.end_time == run.info.end_time
 
-    def ended():
-        trials = [
-            trial
-            for path in tmp_path.glob("runs/*/trials.json")
-            for trial in json.loads(path.read_text())
-        ]
-        return [trial for trial in trials if trial["status"] != "running"]
 
-    with running(
-        [
-            *VISTARAY,
-            "tune",
-            "dman",
-            social,
-            *as_options(settings),
-            "--trials",
-            5,
-            "--storage",
-            tmp_path,
-        ]
-    ):
-        wait_for(lambda: len(ended()) >= 2)
-    before = ended()
-    finished_at = {run.info.run_id: run.info.end_time for run in runs_of(tmp_path)}
-    result = vistaray.tune("dman", social, set=settings, trials=5, storage=tmp_path)
-    assert len(before) < result.trials == 5 and result.run_id in finished_at
-    for trial in before:
-        assert result.trial_results[trial["number"]]["config"] == trial["settings"]
-        assert (
-            client_for(tmp_path).get_run(trial["run_id"]).info.end_time
-            == finished_at[trial["run_id"]]
-        )
+def test_an_interrupted_sweep_on_s3_goes_on_to_more_trials(
+    ray_session, social, bucket, monkeypatch
+):
+    store = f"{bucket}/mes modèles 100%"
+    options = {"set": QUICK_DMAN | {"epochs": 4}, "space": {"lr": [1e-9]}, "storage": store}
+    closed = []
+    close = Children.close
+
+    def interrupting(self, trial):
+        closed.append(trial)
+        if len(closed) == 1:
+            raise KeyboardInterrupt  # after the preset is saved, and before MLflow hears of its end
+        close(self, trial)
+
+    monkeypatch.setattr(Children, "close", interrupting)
+    with pytest.raises(KeyboardInterrupt):
+        vistaray.tune("dman", social, trials=1, **options)
+    wait_for(all_cpus_are_free, 30)
+
+    [path] = [entry.path for entry in storage.listing(store) if entry.path.endswith("tune.zip")]
+    whole = storage.read_bytes(path)
+    storage.write_bytes(path, with_torn_state(whole))
+    with pytest.raises(VistarayError, match="--fresh"):
+        vistaray.tune("dman", social, trials=3, **options)
+    storage.write_bytes(path, whole)
+
+    result = vistaray.tune("dman", social, trials=3, **options)
+    # The trials that learn nothing are judged against the preset, which ran before the break.
+    assert [row["status"] for row in result.trial_results] == ["finished", "stopped", "stopped"]
+    assert result.trial_results[0]["start_seconds"] == closed[0].start_seconds
+    assert result.resources["sweep"]["workers"] == min(2, ray.cluster_resources()["CPU"])
+    with Tracker(store).client(write=False) as client:
+        assert client.get_run(result.trial_results[0]["run_id"]).info.status == "FINISHED"
+    assert not storage.listing(f"{store}/runs")
+
+
+def with_torn_state(archive):
+    torn = io.BytesIO()
+    with ZipFile(io.BytesIO(archive)) as source, ZipFile(torn, "w") as target:
+        for name in source.namelist():
+            target.writestr(name, source.read(name)[: 99 if "experiment_state" in name else None])
+    return torn.getvalue()
+
+
+def test_tunes_own_restore_falls_short(ray_session, tmp_path):
+    """The reasons for `tuning/experiment.py`. What Ray has mended can be deleted there."""
+
+    def trainable(config):
+        tune.report({"score": 1.0, "done": True})
+
+    class Remembering(ASHAScheduler):
+        def on_trial_add(self, controller, trial):
+            super().on_trial_add(controller, trial)
+            (tmp_path / "rungs").write_text(self.debug_string())
+
+    scheduler = Remembering(metric="score", mode="max", max_t=2)
+    first = tune.Tuner(
+        trainable,
+        tune_config=tune.TuneConfig(scheduler=scheduler),
+        run_config=tune.RunConfig("plain", str(tmp_path), verbose=0),
+    ).fit()
+    folder = tmp_path / "plain"
+    assert not {"num_samples", "tune_config"} & set(signature(tune.Tuner.restore).parameters)
+    tune.Tuner.restore(str(folder), trainable).fit()
+    assert "Iter 1.000: 1.0" in scheduler.debug_string()
+    assert "Iter 1.000: None" in (tmp_path / "rungs").read_text()  # ASHA has forgotten the score
+
+    for state in folder.glob("experiment_state-*.json"):
+        state.write_text(state.read_text()[:99])  # as after a kill in the middle of saving
+    again = tune.Tuner.restore(str(folder), trainable).fit()
+    assert again[0].metrics["trial_id"] != first[0].metrics["trial_id"]  # run again, with no error
