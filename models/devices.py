@@ -1,14 +1,12 @@
 """Where tensors live, in what precision they are multiplied, and how they get there."""
 
-import ctypes
 import gc
 import glob
 import logging
 import os
 import platform
 import time
-import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from functools import cache
 from typing import Any
@@ -31,8 +29,7 @@ def card_problem() -> str | None:
     if not torch.backends.cuda.is_built() and not torch.cuda.is_available():
         return f"this torch ({torch.__version__}) was built without CUDA"
     try:
-        with warnings.catch_warnings(action="ignore"):  # they repeat the error, at length
-            (torch.ones(1, device="cuda") + 1).item()
+        (torch.ones(1, device="cuda") + 1).item()
     except Exception as error:  # torch raises several unrelated kinds
         return _in_plain_words(str(error) or type(error).__name__)
     return None
@@ -101,11 +98,10 @@ def free_card() -> None:
 
 
 def half_type(device: torch.device) -> torch.dtype:
-    """bfloat16 where the hardware multiplies it natively; else float16 on a GPU, float32 on a
-    CPU."""
+    """For a frozen encoder. On a card, float16: with three more bits than bfloat16, its features
+    are much closer to the CPU's. On a CPU, bfloat16 if it multiplies that natively."""
     if device.type == "cuda":
-        native = torch.cuda.is_bf16_supported(including_emulation=False)
-        return torch.bfloat16 if native else torch.float16
+        return torch.float16
     return torch.bfloat16 if torch.cpu._is_avx512_bf16_supported() else torch.float32
 
 
@@ -117,7 +113,7 @@ def gpu_precision(device: torch.device, dtype: torch.dtype) -> AbstractContextMa
 
 def training_precision(device: torch.device) -> AbstractContextManager[Any]:
     """Autocast to bfloat16 on GPUs that have it. Unlike float16 it needs no loss scaling."""
-    enabled = device.type == "cuda" and half_type(device) == torch.bfloat16
+    enabled = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
     return torch.autocast(device.type, torch.bfloat16, enabled=enabled)
 
 
@@ -140,6 +136,14 @@ def send(array: np.ndarray, device: torch.device) -> torch.Tensor:
     working.wait_stream(_copier(device))
     tensor.record_stream(working)
     return tensor
+
+
+def fetch(tensors: Sequence[torch.Tensor]) -> list[np.ndarray]:
+    """Copy from a GPU into pinned memory, which is quickest, with one wait for all the tensors."""
+    copies = [tensor.to(CPU, non_blocking=True) for tensor in tensors]
+    if tensors[0].is_cuda:
+        torch.cuda.synchronize(tensors[0].device)
+    return [copy.numpy() for copy in copies]
 
 
 def seconds(work: Callable[[], Any]) -> float:
@@ -169,13 +173,3 @@ class Features:
         if self.resident is not None:
             return self.resident[send(rows, self.device)].float()
         return send(self.array[rows], self.device).float()
-
-
-def keep_freed_memory() -> None:
-    """Stop glibc from unmapping each freed tensor, whose pages would fault in again next batch."""
-    if platform.libc_ver()[0] == "glibc":
-        trim_threshold = -1  # the numbers of these two options in malloc.h
-        mmap_max = -4
-        libc = ctypes.CDLL(None)
-        libc.mallopt(trim_threshold, 1 << 30)
-        libc.mallopt(mmap_max, 0)

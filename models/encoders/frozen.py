@@ -14,11 +14,13 @@ from vistaray.models.devices import half_type
 from vistaray.models.encoders.specs import PhotoSpec, TextSpec
 from vistaray.models.kernels.inference import ready_for_inference
 
+LIGHT_WEIGHTS = 10**7  # MobileNetV3 has up to 5 million, and DINOv2-small 22 million
+
 
 def is_light(module: nn.Module) -> bool:
     """A network such as MobileNet, whose time goes to calls more than to products. Half precision
     would save it little, and bfloat16 turns its features to a cosine of 0.99."""
-    return sum(weight.numel() for weight in module.parameters()) < 10**7
+    return sum(weight.numel() for weight in module.parameters()) < LIGHT_WEIGHTS
 
 
 class WeightsUnset(TorchFunctionMode):
@@ -52,7 +54,9 @@ class Frozen(Generic[SpecT]):
     spec: SpecT
     weights: dict[str, np.ndarray]
 
-    def load_into(self, module: nn.Module, device: torch.device) -> torch.dtype:
+    def load_into(
+        self, module: nn.Module, device: torch.device, allow_half: bool = True
+    ) -> torch.dtype:
         """Ready a module for inference, and return the precision that it should compute in:
         under autocast on a GPU, and with weights of that type on a CPU."""
         # Nothing writes to these, so actors can share the read-only ones in Ray's object store.
@@ -60,14 +64,17 @@ class Frozen(Generic[SpecT]):
         tensors = {name: torch.from_dlpack(array) for name, array in self.weights.items()}
         module.load_state_dict(tensors, assign=True)
         module.eval().requires_grad_(False).to(device)
-        dtype = self._precision(module, device)
+        wants_half = device.type == "cuda" or self.spec.half
+        half = allow_half and wants_half and not is_light(module)
+        dtype = half_type(device) if half else torch.float32
         ready_for_inference(module, device, dtype)
+        if device.type == "cuda":
+            _cast_products(module, dtype)
         return dtype
 
-    def _precision(self, module: nn.Module, device: torch.device) -> torch.dtype:
-        if is_light(module):
-            return torch.float32
-        if device.type == "cuda":
-            # With three more bits than bfloat16, its features are much closer to the CPU's.
-            return torch.float16
-        return half_type(device) if self.spec.half else torch.float32
+
+def _cast_products(module: nn.Module, dtype: torch.dtype) -> None:
+    """Autocast would cast these weights again in every call. Norms and sums stay in float32."""
+    for layer in module.modules():
+        if type(layer) in (nn.Linear, nn.Conv2d):
+            layer.to(dtype)
