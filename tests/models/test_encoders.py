@@ -6,7 +6,7 @@ import timm
 import torch
 from transformers import AutoModel, AutoTokenizer
 
-from vistaray.models.config import MINILM, MOBILENET
+from vistaray.models.config import DINOV2_SMALL, MINILM, MOBILENET
 from vistaray.models.devices import CPU
 from vistaray.models.encoders import compiling
 from vistaray.models.encoders.photo import PhotoEncoder, download_backbone
@@ -39,6 +39,27 @@ def test_photo_features_match_the_plain_timm_model(name, size, whole, regions):
     np.testing.assert_allclose(
         found[WHOLE][:, : expected.shape[1]], expected, atol=2e-3 * abs(expected).max()
     )
+
+
+def test_dinov2s_regions_are_timms_patches_row_by_row():
+    frozen = download_backbone(DINOV2_SMALL, None)
+    size = frozen.spec.size
+    rng = np.random.default_rng(0)
+    blocks = rng.integers(256, size=(2, 4, 4, 3), dtype=np.uint8)  # so that regions differ
+    pixels = blocks.repeat(size // 4, 1).repeat(size // 4, 2)
+    found = PhotoEncoder(frozen, [WHOLE, REGIONS], CPU)([*pixels])
+
+    plain = timm.create_model(DINOV2_SMALL, pretrained=True, img_size=size).eval()
+    x = (pixels / 255 - plain.pretrained_cfg["mean"]) / plain.pretrained_cfg["std"]
+    x = torch.tensor(x).float().permute(0, 3, 1, 2)
+    with torch.no_grad():
+        (grid,) = plain.forward_intermediates(x, 1, norm=True, intermediates_only=True)
+        class_token = plain(x)
+    assert grid.shape == (2, 384, 12, 12)
+    regions = grid.permute(0, 2, 3, 1).reshape(2, 144, 384)
+    np.testing.assert_allclose(found[REGIONS], regions, rtol=2e-3, atol=2e-3)
+    whole = torch.cat([class_token, regions.mean(1)], 1)
+    np.testing.assert_allclose(found[WHOLE], whole, rtol=2e-3, atol=2e-3)
 
 
 def test_the_key_follows_the_weights_and_the_preprocessing():
