@@ -12,6 +12,8 @@ from urllib.parse import unquote
 
 import numpy as np
 
+from vistaray.pipelines.inputs.markup import without_markup
+
 MAX_TEXT_CHARACTERS = 100_000
 MAX_ITEMS = 1_000
 SPLITS = {
@@ -20,9 +22,28 @@ SPLITS = {
     **dict.fromkeys(("test", "testing"), "test"),
 }
 _QUOTED = re.compile(r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*\"""")
-_PHOTO_END = re.compile(
-    r"(\.(?:jpe?g|png|webp|gif|bmp|tiff?|hei[cf]|avif|npy))(?:\s*[,;]\s*|\s+)", re.IGNORECASE
-)
+PHOTO_EXTENSIONS = "jpe?g|png|webp|gif|bmp|tiff?|hei[cf]|avif|npy"
+_PHOTO_END = re.compile(rf"(\.(?:{PHOTO_EXTENSIONS}))(?:\s*[,;]\s*|\s+)", re.IGNORECASE)
+# A missing value, as R, pandas, databases and spreadsheets write one.
+NULLS = {"NA", "N/A", "n/a", "<NA>", "#N/A", "NaN", "nan", "NULL", "null", "None", "\\N"}
+# No file has one of these names, so more spellings are safe where a photo is expected.
+_NO_PHOTO = {null.casefold() for null in NULLS} | {"", "n.a.", "nil", "undefined", "-", "--", "?"}
+# A comma before exactly three digits may mark thousands, so that is not taken for a decimal.
+_DECIMAL = re.compile(r"(-?\d*)(?:\.|,(?!\d{3}$)|(?<=\b0),)(\d+)")
+
+
+def is_null(cell: str) -> bool:
+    return cell.strip() in NULLS
+
+
+def is_no_photo(cell: Any) -> bool:
+    return isinstance(cell, str) and cell.strip().casefold() in _NO_PHOTO
+
+
+def is_bracketed(cell: str) -> bool:
+    """Whether the text spells a list."""
+    value = cell.strip()
+    return value[:1] + value[-1:] in ("[]", "{}")
 
 
 def string(cell: Any) -> str:
@@ -43,8 +64,17 @@ def text(cell: Any) -> str:
     if len(value) > MAX_TEXT_CHARACTERS:
         raise ValueError(f"has {len(value):,} characters; the limit is {MAX_TEXT_CHARACTERS:,}")
     # A tweet cut in the middle of an emoji leaves half a surrogate pair, which no tokeniser takes.
-    value = value.encode(errors="replace").decode()
+    return _tidied(value.encode(errors="replace").decode())
+
+
+def _tidied(value: str) -> str:
     return unicodedata.normalize("NFC", re.sub(r"\r\n?", "\n", value).replace("\xa0", " "))
+
+
+def prose(value: str) -> str:
+    """What `text` gave, as a browser would show it."""
+    shown = without_markup(value)
+    return value if shown == value else _tidied(shown).strip()
 
 
 def label(cell: Any) -> str:
@@ -55,6 +85,16 @@ def label(cell: Any) -> str:
     return "" if re.fullmatch(r"#(N/A|NAME\?|[A-Z/0]+!)|NaN", value) else value
 
 
+def class_name(cell: Any) -> str:
+    """As `label`, and 4.5, 4.50 and 4,5 are one name too."""
+    value = label(cell)
+    if not (number := _DECIMAL.fullmatch(value)):
+        return value
+    whole = number[1] if number[1].strip("-") else f"{number[1]}0"
+    fraction = number[2].rstrip("0")
+    return f"{whole}.{fraction}" if fraction else whole
+
+
 def split(cell: Any) -> str:
     value = string(cell).casefold()
     if value and value not in SPLITS:
@@ -62,33 +102,30 @@ def split(cell: Any) -> str:
     return SPLITS.get(value, "")
 
 
+def _listed(inside: str, divide: Callable[[str], list[str]]) -> list[Any]:
+    """The items between a list's brackets, as JSON, Python, NumPy or PostgreSQL write them."""
+    try:
+        return json.loads(f"[{inside}]")
+    except (ValueError, RecursionError):
+        all_quoted = not _QUOTED.sub("", inside).strip(", \n")
+        if all_quoted:
+            return [ast.literal_eval(item) for item in _QUOTED.findall(inside)]
+        return [item.strip("\"' ") for item in divide(inside)]
+
+
 def items(cell: Any, divide: Callable[[str], list[str]]) -> list[Any]:
+    """The values in a cell that may hold several. `divide` parts those in plain text."""
     if isinstance(cell, list | tuple | np.ndarray):
         found = list(cell)
     elif not isinstance(cell, str):
         found = [cell]
-    elif (value := cell.strip())[:1] + value[-1:] in ("[]", "{}"):
-        try:
-            found = json.loads(f"[{value[1:-1]}]")
-        except (ValueError, RecursionError):  # as Python, NumPy or PostgreSQL print a list
-            if _QUOTED.sub("", value[1:-1]).strip(", \n"):
-                found = [item.strip("\"' ") for item in divide(value[1:-1])]
-            else:
-                found = [ast.literal_eval(item) for item in _QUOTED.findall(value)]
+    elif is_bracketed(cell):
+        found = _listed(cell.strip()[1:-1], divide)
     else:
-        found = divide(value)
+        found = divide(cell.strip())
     if len(found) > MAX_ITEMS:
         raise ValueError(f"has {len(found):,} items; the limit is {MAX_ITEMS:,}")
     return found
-
-
-def labels(cell: Any) -> tuple[str, ...]:
-    names = map(label, items(cell, re.compile(r"[|;,\n]").split))
-    return tuple(dict.fromkeys(name for name in names if name))
-
-
-def tags(cell: Any) -> tuple[str, ...]:
-    return tuple(dict.fromkeys(name.lower() for name in labels(cell)))
 
 
 def _divide_paths(value: str) -> list[str]:
@@ -100,7 +137,7 @@ def _divide_paths(value: str) -> list[str]:
 def addresses(cell: Any, folder: str) -> tuple[str, ...]:
     """Where a cell's photos are, given the table's folder."""
     paths = (string(item) for item in items(cell, _divide_paths))
-    return tuple(_resolve(path, folder) for path in paths if path)
+    return tuple(_resolve(path, folder) for path in paths if not is_no_photo(path))
 
 
 def _resolve(path: str, folder: str) -> str:

@@ -3,15 +3,21 @@
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 from vistaray.models.errors import InputError, suggest
 
 PHOTO_ROLES = ("photo", "photos")  # either name does for the other
 NO_COLUMN = "none"  # as in --column photos=none
+SPARE = "spare:"  # before the name of a column that plays no role, to make its key in a record
+
+Record = tuple[str, dict[str, Any]]  # where a row stands, for messages, and its cells by role
 
 
 class MissingColumnError(InputError):
     """A table lacks a column that is needed."""
+
+    role = ""
 
 
 def plain(name: object) -> str:
@@ -40,14 +46,17 @@ class Columns:
     optional: Sequence[str] = ()
     names: Mapping[str, str] = field(default_factory=dict)  # the user's, which must be there
     remembered: Mapping[str, str] = field(default_factory=dict)  # a model's, which may be
+    spare_without: str = ""  # where this role has no column, the spare columns are read too
 
     def named(self, role: str) -> str | None:
         """What the user called this role's column, if anything."""
         return _name_in(self.names, role)
 
     def declined(self, role: str) -> bool:
-        """Whether the user said that no column plays this role."""
-        return plain(self.named(role) or "") == NO_COLUMN
+        """Whether the user said that no column plays this role, now or when training. Ids only
+        name the answers, so a table's own are read whatever training did without."""
+        remembered = None if role == "id" else _name_in(self.remembered, role)
+        return plain(self.named(role) or remembered or "") == NO_COLUMN
 
     def reads(self, role: str) -> bool:
         if role in self.required:
@@ -65,7 +74,9 @@ class Columns:
         if name := self.named(role):
             return [name]
         remembered = _name_in(self.remembered, role)
-        return [remembered, *_synonyms(role)] if remembered else _synonyms(role)
+        if remembered and remembered != NO_COLUMN:
+            return [remembered, *_synonyms(role)]
+        return _synonyms(role)
 
     def find(self, header: Iterable[str], where: str) -> dict[str, str]:
         """For each role that the header has, the header's own spelling."""
@@ -80,6 +91,10 @@ class Columns:
             if len(spellings[present[0]]) > 1:
                 raise InputError(f"{where} has two columns named {present[0]!r}. Rename one.")
             found[role] = spellings[present[0]][0]
+        if self.spare_without and self.spare_without not in found:
+            for name, (spelling, *twins) in spellings.items():
+                if name and not twins and spelling not in found.values():
+                    found[f"{SPARE}{spelling}"] = spelling
         return found
 
     def missing(self, found: Iterable[str]) -> list[str]:
@@ -91,8 +106,10 @@ class Columns:
         found = self.find(header, where)
         for role in self.missing(found):
             name = self._candidates(role)[0]
-            raise MissingColumnError(
+            error = MissingColumnError(
                 f"{where} has no column {name!r}. Name the right one with --column {role}=NAME. "
                 + suggest(name, (str(column)[:40] for column in header))
             )
+            error.role = role
+            raise error
         return found

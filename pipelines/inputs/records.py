@@ -1,6 +1,5 @@
 """A table in any format, as a stream of records whose cells are still as they were saved."""
 
-import csv
 import io
 import json
 import lzma
@@ -9,23 +8,31 @@ import re
 import zipfile
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
-from itertools import chain, islice
-from typing import IO, Any
+from functools import partial
+from itertools import chain
+from typing import IO, TYPE_CHECKING, Any, TypeAlias, TypeGuard
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 
 from vistaray.models.errors import InputError
 from vistaray.pipelines import storage
-from vistaray.pipelines.inputs.columns import Columns
+from vistaray.pipelines.inputs import parts
+from vistaray.pipelines.inputs.columns import NO_COLUMN, SPARE, Columns, Record
+from vistaray.pipelines.inputs.delimited import MAX_LINE_CHARACTERS, delimited_records
 
-Record = tuple[str, dict[str, Any]]  # where it stands, for messages, and its cells by role
+if TYPE_CHECKING:
+    import pandas as pd
 
-DELIMITED, JSON = (".csv", ".tsv", ".txt"), (".jsonl", ".ndjson", ".json")
-FORMATS = (*DELIMITED, *JSON, ".parquet", ".pq")
+# A file, a folder of parts, or a table in memory.
+Table: TypeAlias = "str | os.PathLike[str] | pd.DataFrame | pa.Table | list[dict[str, Any]]"
+
+DELIMITED = (".csv", ".tsv", ".txt")
+JSON = (".jsonl", ".ndjson", ".json")
+PARQUET = (".parquet", ".pq")
+FORMATS = (*DELIMITED, *JSON, *PARQUET)
 COMPRESSION = re.compile(r"\.(gz|bz2|zst|lz4|xz|zip)$")
-HEADER_WITHIN_LINES = 30
-MAX_LINE_CHARACTERS = 16_000_000
+ARROW_BATCH_ROWS = 4096
 
 
 def _format(path: str) -> str:
@@ -45,51 +52,29 @@ def _open(path: str) -> IO[bytes]:
     return pa.input_stream(path)
 
 
+def _text(path: str, encoding: str | None) -> IO[str]:
+    return io.TextIOWrapper(_open(path), encoding or "utf-8", newline="")
+
+
 def _lines(text: IO[str], name: str) -> Iterator[str]:
-    for number, line in enumerate(iter(lambda: text.readline(MAX_LINE_CHARACTERS), ""), 1):
-        if len(line) == MAX_LINE_CHARACTERS:
-            raise InputError(f"{name}, line {number} is over {MAX_LINE_CHARACTERS:,} characters.")
-        yield line.removeprefix("\ufeff") if number == 1 else line
-
-
-def _delimited(text: IO[str], name: str, columns: Columns) -> Iterator[Record]:
-    lines = _lines(text, name)
-    top = list(islice(lines, HEADER_WITHIN_LINES))
-    # The header is the first line that, split by some delimiter, names the columns we need.
-    marks = "\t,;|" if _format(name) == ".tsv" else ",;\t|"
-    guesses = [
-        (skipped, mark, next(csv.reader([line[:100_000]], delimiter=mark, skipinitialspace=True)))
-        for skipped, line in enumerate(top)
-        for mark in marks
-        if line.strip()
-    ]
-    if not guesses:
-        return
-    fitting = [guess for guess in guesses if not columns.missing(columns.find(guess[2], name))]
-    skipped, mark, header = fitting[0] if fitting else max(guesses[:4], key=lambda g: len(g[2]))
-    places = {role: header.index(cell) for role, cell in columns.require(header, name).items()}
-    named = max(place for place, cell in enumerate(header) if cell.strip()) + 1
-
-    csv.field_size_limit(max(csv.field_size_limit(), MAX_LINE_CHARACTERS))
-    body = chain(top[skipped + 1 :], lines)
-    reader = csv.reader(body, delimiter=mark, strict=True, skipinitialspace=True)
-    start = skipped + 2
-    try:
-        for cells in reader:
-            where, start = f"{name}, line {start}", skipped + 2 + reader.line_num
-            if not "".join(cells).strip() or cells == header:
-                continue
-            if len(cells) < named or "".join(cells[len(header) :]).strip():
+    """Closes `text` at the end."""
+    with text:
+        for number, line in enumerate(iter(partial(text.readline, MAX_LINE_CHARACTERS), ""), 1):
+            if len(line) == MAX_LINE_CHARACTERS:
                 raise InputError(
-                    f"{where} has {len(cells)} cells, but the header has {named}. "
-                    f"Put quotes around any cell that holds {mark!r} or a line break."
+                    f"{name}, line {number} is over {MAX_LINE_CHARACTERS:,} characters."
                 )
-            yield where, {role: cells[place] for role, place in places.items()}
-    except csv.Error as error:
-        raise InputError(
-            f"{name}, line {start} has a stray quote ({error}). "
-            "Put quotes around the whole cell, and double those inside it."
-        ) from None
+            yield line.removeprefix("\ufeff") if number == 1 else line
+
+
+def _without_empty_end(rows: Iterable[Record]) -> Iterator[Record]:
+    """An empty row keeps its place among the others. Spreadsheets leave many after the last."""
+    waiting = []
+    for where, cells in rows:
+        waiting.append((where, cells))
+        if cells:
+            yield from waiting
+            waiting.clear()
 
 
 def _objects(items: Iterable[tuple[str, Any]], name: str, columns: Columns) -> Iterator[Record]:
@@ -100,8 +85,9 @@ def _objects(items: Iterable[tuple[str, Any]], name: str, columns: Columns) -> I
             raise InputError(f"{where} is not a JSON object with one key for each column.")
         if (keys := tuple(item)) not in layouts:
             layouts[keys] = columns.find(keys, where)
-        if item:
-            yield where, {role: item[key] for role, key in layouts[keys].items()}
+        cells = {role: item[key] for role, key in layouts[keys].items()}
+        # A row that has only unread keys is not an empty one.
+        yield where, cells if cells or not item else {SPARE: None}
     if layouts:
         columns.require(dict.fromkeys(chain.from_iterable(layouts)), name)
 
@@ -118,7 +104,8 @@ def _json_lines(text: IO[str], name: str) -> Iterator[tuple[str, Any]]:
 
 
 def _json(text: IO[str], name: str) -> Iterator[tuple[str, Any]]:
-    content = text.read().removeprefix("\ufeff")
+    with text:
+        content = text.read().removeprefix("\ufeff")
     if not content.lstrip().startswith("["):
         return _json_lines(io.StringIO(content), name)  # often saved under this name
     try:
@@ -132,31 +119,58 @@ def _numbered(rows: Iterable[Sequence[Any]], roles: Iterable[str], name: str) ->
         yield f"{name}, row {number}", dict(zip(roles, cells, strict=True))
 
 
-def _arrow(batches: Iterable[Any], found: dict[str, Any], name: str) -> Iterator[Record]:
-    cells = ([batch[column].to_pylist() for column in found.values()] for batch in batches)
-    return _numbered(chain.from_iterable(zip(*part, strict=True) for part in cells), found, name)
+def _arrow_columns(schema: pa.Schema, columns: Columns, name: str) -> dict[str, str]:
+    """Of the spare columns, only those that could hold ids or photos. Vectors are slow to read."""
+
+    def could_matter(kind: pa.DataType) -> bool:
+        is_number = pa.types.is_integer(kind) or pa.types.is_floating(kind)
+        return is_number or "string" in str(kind) or "binary" in str(kind)
+
+    return {
+        role: column
+        for role, column in columns.require(schema.names, name).items()
+        if not role.startswith(SPARE) or could_matter(schema.field(column).type)
+    }
+
+
+def _arrow(batches: Iterable[pa.RecordBatch], found: dict[str, str], name: str) -> Iterator[Record]:
+    def rows() -> Iterator[Sequence[Any]]:
+        for batch in batches:
+            yield from zip(*(batch[column].to_pylist() for column in found.values()), strict=True)
+
+    return _numbered(rows(), found, name)
+
+
+def _parquet(path: str, name: str, columns: Columns) -> Iterator[Record]:
+    content = path
+    if COMPRESSION.search(path.lower()):  # Parquet is read from its end, which a stream cannot do
+        with _open(path) as stream:
+            content = pa.py_buffer(stream.read())
+    file = pq.ParquetFile(content)
+    found = _arrow_columns(file.schema_arrow, columns, name)
+    return _arrow(file.iter_batches(ARROW_BATCH_ROWS, columns=[*found.values()]), found, name)
+
+
+def _local_file(path: str, name: str, columns: Columns, encoding: str | None) -> Iterator[Record]:
+    kind = _format(path)
+    if kind not in FORMATS:  # an archive, so the name of the file inside tells
+        with _open(path) as stream:
+            kind = _format(stream.name)
+    if kind in PARQUET:
+        return _parquet(path, name, columns)
+    if kind in DELIMITED:
+        usual = "\t" if kind == ".tsv" else ","
+        return delimited_records(lambda: _lines(_text(path, encoding), name), name, columns, usual)
+    parse = _json if kind == ".json" else _json_lines
+    return _objects(parse(_text(path, encoding), name), name, columns)
 
 
 def _file(path: str, name: str, columns: Columns, encoding: str | None) -> Iterator[Record]:
-    kind = _format(path)
-    if kind not in FORMATS and not path.lower().endswith(".zip"):
+    if _format(path) not in FORMATS and not path.lower().endswith(".zip"):
         raise InputError(f"{name} is not a table. Use CSV, TSV, JSON Lines, JSON or Parquet.")
     try:
-        with storage.local(path) as copy, _open(copy) as stream:
-            kind = kind if kind in FORMATS else _format(stream.name)
-            if kind in (".parquet", ".pq"):
-                file = pq.ParquetFile(
-                    pa.py_buffer(stream.read()) if COMPRESSION.search(path) else copy
-                )
-                found = columns.require(file.schema_arrow.names, name)
-                yield from _arrow(file.iter_batches(4096, columns=[*found.values()]), found, name)
-                return
-            text = io.TextIOWrapper(stream, encoding or "utf-8", newline="")
-            if kind in DELIMITED:
-                yield from _delimited(text, name, columns)
-            else:
-                parse = _json if kind == ".json" else _json_lines
-                yield from _objects(parse(text, name), name, columns)
+        with storage.local(path) as copy:
+            yield from _without_empty_end(_local_file(copy, name, columns, encoding))
     except UnicodeError:
         raise InputError(
             f"{name} is not {encoding or 'UTF-8'} text. Name its encoding, such as "
@@ -168,49 +182,64 @@ def _file(path: str, name: str, columns: Columns, encoding: str | None) -> Itera
         raise InputError(f"{name} cannot be read: {error}") from None
 
 
-def _parts(folder: str, columns: Columns, encoding: str | None) -> Iterator[Record]:
-    names = [entry.path.removeprefix(f"{folder}/") for entry in storage.listing(folder)]
-    names = [
-        name for name in names if _format(name) in FORMATS and not re.search(r"(^|/)[._]", name)
-    ]
+def _part_names(folder: str) -> list[str]:
+    names = []
+    for entry in storage.listing(folder):
+        name = entry.path.removeprefix(f"{folder}/")
+        hidden = re.search(r"(^|/)[._]", name)
+        if _format(name) in FORMATS and not hidden:
+            names.append(name)
     if not names:
         raise InputError(f"{folder} is not a table, or a folder that holds parts of one.")
-    names.sort(key=lambda name: re.sub(r"\d+", lambda digits: digits[0].zfill(20), name))
+    return parts.in_order(names)
+
+
+def _folder(folder: str, columns: Columns, encoding: str | None) -> Iterator[Record]:
+    names = _part_names(folder)
+    splits = parts.named_splits(names) if columns.reads("split") else {}
     for name in names:
-        # Partitioned tables keep some columns in folder names, such as split=train.
-        partitions = dict(part.split("=", 1) for part in name.split("/")[:-1] if "=" in part)
-        given = {role: partitions[key] for role, key in columns.find(partitions, name).items()}
-        rest = [
-            [r for r in roles if r not in given] for roles in (columns.required, columns.optional)
-        ]
-        inside = replace(columns, required=rest[0], optional=rest[1])
-        for where, cells in _file(f"{folder}/{name}", name, inside, encoding):
-            yield where, cells | given
+        partition = parts.partition_cells(name)
+        found = replace(columns, spare_without="").find(partition, name)
+        given = {role: partition[column] for role, column in found.items()}
+        for where, cells in _file(f"{folder}/{name}", name, columns.without(given), encoding):
+            cells = cells and cells | given  # an empty row stays so
+            if cells and splits and cells.get("split") in (None, ""):  # a split column comes first
+                if name not in splits:
+                    raise InputError(
+                        f"{name} is named for no split, though {next(iter(splits))} is. Rename or "
+                        f"move it, or pool all the parts with --column split={NO_COLUMN}."
+                    )
+                cells["split"] = splits[name]
+            yield where, cells
 
 
-def is_path(source: object) -> bool:
+def _frame(frame: "pd.DataFrame", columns: Columns) -> Iterator[Record]:
+    found = columns.require(frame.columns, "The table")
+    series = [
+        frame[name].astype(object).where(frame[name].notna(), None) for name in found.values()
+    ]
+    return _numbered(zip(*series, strict=True), found, "table")
+
+
+def is_path(source: object) -> TypeGuard[str | os.PathLike[str]]:
     return isinstance(source, str | os.PathLike)
 
 
-def records(source: Any, columns: Columns, encoding: str | None = None) -> Iterator[Record]:
-    """The rows of a file, a folder of parts, a pandas or Arrow table, or a list of dicts."""
+def records(source: Table, columns: Columns, encoding: str | None = None) -> Iterator[Record]:
+    """Each row's cells. An empty row has none."""
     if is_path(source):
         path = storage.absolute(source)
         if storage.is_file(path):
             return _file(path, os.path.basename(path), columns, encoding)
         if not storage.is_s3(path) and not os.path.isdir(path):
             raise InputError(f"{os.fspath(source)} does not exist.")
-        return _parts(path, columns, encoding)
+        return _folder(path, columns, encoding)
     if isinstance(source, list):
         items = ((f"row {number}", item) for number, item in enumerate(source, 1))
         return _objects(items, "The table", columns)
     if isinstance(source, pa.Table):
-        found = columns.require(source.column_names, "The table")
-        return _arrow(source.to_batches(4096), found, "table")
+        found = _arrow_columns(source.schema, columns, "The table")
+        return _arrow(source.to_batches(ARROW_BATCH_ROWS), found, "table")
     if not hasattr(source, "iloc"):
         raise InputError(f"A table is a path, or a pandas or Arrow table, not {type(source)}.")
-    found = columns.require(source.columns, "The table")
-    series = [
-        source[name].astype(object).where(source[name].notna(), None) for name in found.values()
-    ]
-    return _numbered(zip(*series, strict=True), found, "table")
+    return _frame(source, columns)

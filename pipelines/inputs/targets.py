@@ -1,13 +1,14 @@
 """Labels and tags as numbers."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from itertools import compress
 
 import numpy as np
 
 from vistaray.models.errors import InputError
 from vistaray.models.ragged import Ragged
+from vistaray.pipelines.inputs import cells, names
 from vistaray.pipelines.inputs.tables import Row, are_numbers, label_names
 from vistaray.pipelines.runtime.console import note
 
@@ -48,8 +49,13 @@ def classes_of(train: Sequence[Row]) -> list[str]:
 
 def class_numbers(rows: Sequence[Row], classes: Sequence[str]) -> np.ndarray:
     """A class that the model lacks is numbered past the last, so it always counts as a miss."""
-    numbers = {name.casefold(): number for number, name in enumerate(classes)}
-    labels = np.array([numbers.setdefault(row.labels[0].casefold(), len(numbers)) for row in rows])
+    # A model of 0.1.0 may have a class such as 4.50, which a table now gives as 4.5.
+    numbers = {cells.class_name(name).casefold(): number for number, name in enumerate(classes)}
+    numbers |= {name.casefold(): number for number, name in enumerate(classes)}
+    given = [row.labels[0].casefold() for row in rows]
+    lacking = dict.fromkeys(name for name in given if name not in numbers)
+    numbers |= {name: number for number, name in enumerate(lacking, len(classes))}
+    labels = np.array([numbers[name] for name in given])
     if (unknown := labels >= len(classes)).any():
         row = rows[int(unknown.argmax())]
         note(
@@ -68,20 +74,40 @@ def common_tags(train: Sequence[Row], most: int) -> list[str]:
     return sorted(counts, key=lambda tag: (-counts[tag], tag))[:most]
 
 
+def numbers_by_tag(tags: Sequence[str]) -> dict[str, int]:
+    """A model of 0.1.0 may know #sky, which a table now gives as sky."""
+    numbers = {tag.lstrip("#"): number for number, tag in enumerate(tags)}
+    return numbers | {tag: number for number, tag in enumerate(tags)}
+
+
 def tag_numbers(rows: Sequence[Row], tags: Sequence[str]) -> Ragged:
-    """Unknown tags are dropped, but a lone unknown one such as "sky sea" counts as its words."""
-    numbers = {tag: number for number, tag in enumerate(tags)}
+    """Unknown tags are dropped."""
+    numbers = numbers_by_tag(tags)
+    has_phrases = any(" " in tag for tag in tags)
 
     def known(row: Row) -> list[int]:
-        names = row.tags
-        if len(names) == 1 and names[0] not in numbers:
-            names = tuple(dict.fromkeys(names[0].split()))
-        return [numbers[name] for name in names if name in numbers]
+        cell = row.written_tags or names.Written(row.tags, "")
+        found = names.known_tags(cell, numbers, has_phrases)
+        return list(dict.fromkeys(numbers[tag] for tag in found))
 
     return Ragged.of(map(known, rows))
 
 
+def labels_of(row: Row, known: Collection[str]) -> tuple[str, ...]:
+    """A row's labels in lower case, divided as the `known` ones suggest, and unknown ones too."""
+    labels = row.labels
+    cell = row.written_labels
+    if cell and cell.is_one_phrase:
+        words = names.words_in(cell, are_tags=False)
+        if cell.items[0].casefold() in known:
+            labels = cell.items
+        elif all(word.casefold() in known for word in words):
+            labels = words
+    return tuple(dict.fromkeys(name.casefold() for name in labels))
+
+
 def label_numbers(rows: Sequence[Row], labels: Sequence[str]) -> Ragged:
     numbers = {name.casefold(): number for number, name in enumerate(labels)}
-    folded = (dict.fromkeys(name.casefold() for name in row.labels) for row in rows)
-    return Ragged.of([numbers[name] for name in names if name in numbers] for names in folded)
+    return Ragged.of(
+        [numbers[name] for name in labels_of(row, numbers) if name in numbers] for row in rows
+    )

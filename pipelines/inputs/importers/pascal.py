@@ -7,8 +7,8 @@ from xml.etree import ElementTree
 
 from vistaray.models.errors import InputError
 from vistaray.pipelines import storage
+from vistaray.pipelines.inputs.columns import Columns
 from vistaray.pipelines.inputs.importers.source import Source, lines
-from vistaray.pipelines.inputs.records import Columns
 from vistaray.pipelines.inputs.tables import Reading, read_rows, table_name
 from vistaray.pipelines.runtime.console import note
 

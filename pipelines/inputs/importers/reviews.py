@@ -6,8 +6,9 @@ from typing import Any
 
 from vistaray.models.errors import InputError
 from vistaray.pipelines import storage
+from vistaray.pipelines.inputs.columns import Columns
 from vistaray.pipelines.inputs.importers.source import Source, lines
-from vistaray.pipelines.inputs.records import Columns, records
+from vistaray.pipelines.inputs.records import records
 from vistaray.pipelines.runtime.console import note
 
 SENTIMENTS = ("negative", "neutral", "positive")
