@@ -14,19 +14,20 @@ class StoreSize(Result):
     bytes: int
     parts: dict[str, int]
     freed: dict[str, int] | None = None
+    kept: dict[str, str] | None = None  # why, for each part that was old enough to be pruned
 
     def blocks(self) -> list[Block]:
-        sizes = [
-            (name, f"{size / 1e6:,.1f}")
-            for name, size in (self.parts | {"total": self.bytes}).items()
-        ]
+        parts = self.parts | {"total": self.bytes}
+        sizes = [(name, f"{size / 1e6:,.1f}") for name, size in parts.items()]
+        table: Block = [(self.storage, "MB"), *sizes]
         if self.freed is None:
-            return [[(self.storage, "MB"), *sizes]]
+            return [table]
+        kept = [f"Kept {name}, because {reason}." for name, reason in (self.kept or {}).items()]
         outcome = (
             f"Freed {sum(self.freed.values()) / 1e6:,.1f} MB. "
             "A shorter --older-than frees more; 0 frees all that can be made again."
         )
-        return [[(self.storage, "MB"), *sizes], outcome]
+        return [table, *kept, outcome]
 
 
 @verb
@@ -36,7 +37,8 @@ def store(
     older_than: Duration = "30d",
     **options: Unpack[StorageOptions],
 ) -> StoreSize:
-    """Show the store's size, or prune its unused features and unfinished runs. Models are kept.
+    """Show the store's size, or prune its unused features and unfinished runs. Models are kept,
+    and so is all that a running job needs.
 
     Args:
         action: size or prune.
@@ -47,8 +49,9 @@ def store(
     if action not in ("size", "prune"):
         raise InputError(f"store takes size or prune, not {action!r}.")
     folder = store_of(options)
-    freed = (
-        pruning.prune(folder, seconds_of(older_than, "--older-than")) if action == "prune" else None
-    )
+    freed = kept = None
+    if action == "prune":
+        pruned = pruning.prune(folder, seconds_of(older_than, "--older-than"))
+        freed, kept = pruned.freed, pruned.kept
     sizes = {name: part.size for name, part in pruning.parts(folder).items()}
-    return StoreSize(folder, sum(sizes.values()), sizes, freed)
+    return StoreSize(folder, sum(sizes.values()), sizes, freed, kept)

@@ -7,20 +7,28 @@ import numpy as np
 
 from vistaray.pipelines import storage
 from vistaray.pipelines.features.store import KEY, Column, as_keys
-from vistaray.pipelines.inputs import photos
-from vistaray.pipelines.inputs.photos import Failures
+from vistaray.pipelines.inputs import photos, web
+from vistaray.pipelines.inputs.photos import Failures, UnreadableError
 from vistaray.pipelines.inputs.tables import Reading
+
+# Failures are counted after each chunk, so that a wrong folder stops the job early.
+SURVEY_CHUNK = 512
 
 
 def survey(addresses: Sequence[str], reading: Reading, failures: Failures) -> dict[str, str]:
     """For each photo that is there, a stamp of its address and version; empty if it has none."""
     version = partial(photos.version, allow_private=reading.allow_private_urls)
+    web.knock(filter(photos.is_url, addresses), reading.allow_private_urls)
     stamps: dict[str, str] = {}
-    for start in range(0, len(addresses), 512):
-        part = addresses[start : start + 512]
-        found = dict(zip(part, photos.each(version, part), strict=True))
-        failures.add([(a, str(mark)) for a, mark in found.items() if not isinstance(mark, str)])
-        stamps |= {a: m and storage.digest(a, m) for a, m in found.items() if isinstance(m, str)}
+    for start in range(0, len(addresses), SURVEY_CHUNK):
+        part = addresses[start : start + SURVEY_CHUNK]
+        unreadable = []
+        for address, mark in zip(part, photos.each(version, part), strict=True):
+            if isinstance(mark, UnreadableError):
+                unreadable.append((address, str(mark)))
+            else:
+                stamps[address] = storage.digest(address, mark) if mark else ""
+        failures.add(unreadable)
     return stamps
 
 

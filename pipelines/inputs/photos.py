@@ -1,11 +1,12 @@
 """From a photo's address to upright RGB pixels, or to the reason why there are none."""
 
 import csv
+import errno
 import io
 import os
+import re
 import stat
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import TypeVar
@@ -15,10 +16,12 @@ import pillow_heif
 from PIL import Image, ImageCms, ImageOps
 
 from vistaray.models.encoders.specs import PhotoSpec
-from vistaray.models.errors import InputError
+from vistaray.models.errors import InputError, VistarayError
 from vistaray.pipelines import storage
 from vistaray.pipelines.inputs import web
+from vistaray.pipelines.inputs.hosts import NO_ANSWER
 from vistaray.pipelines.runtime.console import note
+from vistaray.pipelines.storage.outages import Service, TemporaryError, in_threads
 from vistaray.pipelines.storage.outputs import spreadsheet_safe
 
 MAX_BYTES = 100_000_000
@@ -26,22 +29,39 @@ MAX_PIXELS = 150_000_000
 FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "HEIF", "JPEG2000", "PPM")
 ALWAYS_TOLERATED = 8
 NPY_MAGIC = b"\x93NUMPY"
+NOT_FOUND = "not found"
+# What a mounted file system or this machine says when the fault is its own, and not the file's.
+TEMPORARY_ERRNOS = (
+    *(errno.EIO, errno.ESTALE, errno.ENOTCONN, errno.ETIMEDOUT, errno.EHOSTDOWN, errno.EAGAIN),
+    *(errno.EMFILE, errno.ENFILE, errno.ENOMEM),
+)
 T = TypeVar("T")
+
+_disk = Service("the disk")
 
 pillow_heif.register_heif_opener()
 
 
 class UnreadableError(Exception):
-    """One photo cannot be used. The message is the reason."""
+    """One photo is missing, forbidden or bad. The message is the reason."""
+
+    @property
+    def missing(self) -> bool:
+        return _says_missing(str(self))
+
+
+def _says_missing(reason: str) -> bool:
+    return reason.startswith(NOT_FOUND)
 
 
 def _reason(error: Exception) -> str:
-    if isinstance(error, FileNotFoundError):
-        return "not found"
-    return storage.redacted(getattr(error, "strerror", None) or str(error) or type(error).__name__)
+    reason = getattr(error, "strerror", None) or str(error) or type(error).__name__
+    if isinstance(error, FileNotFoundError | NotADirectoryError):
+        return f"{NOT_FOUND} ({reason})" if reason.startswith("HTTP") else NOT_FOUND
+    return storage.redacted(reason)
 
 
-def _is_url(address: str) -> bool:
+def is_url(address: str) -> bool:
     return address.lower().startswith(("https://", "http://"))
 
 
@@ -50,32 +70,57 @@ def check_bytes(size: int) -> None:
         raise UnreadableError(f"over the limit of {MAX_BYTES // 10**6} MB")
 
 
-def version(address: str, allow_private: bool) -> str:
-    """A mark that changes when the photo does, found without reading it; empty if there is none."""
+def _reach(address: str, on_web: Callable[[], T], in_storage: Callable[[], T]) -> T:
+    """Run whichever of the two fits the address. A fault of the photo's is an UnreadableError."""
+
+    def on_disk() -> T:
+        try:
+            return in_storage()
+        except OSError as error:
+            if error.errno in TEMPORARY_ERRNOS:
+                raise TemporaryError(f"{address}: {error.strerror}") from None
+            raise
+
     try:
-        if _is_url(address):
-            return web.version(address, allow_private)
-        entry = storage.stat(address)
+        if is_url(address):
+            return on_web()
+        if storage.is_s3(address):
+            return in_storage()
+        if scheme := re.match(r"[A-Za-z][\w+.-]*://", address):
+            raise UnreadableError(
+                f"{scheme[0]} is unsupported: give a path, or an s3:// or https:// address"
+            )
+        return _disk.call(on_disk)
+    except VistarayError:
+        raise
     except (OSError, ValueError) as error:
         raise UnreadableError(_reason(error)) from None
-    check_bytes(entry.size)
-    return f"{entry.size} {entry.version}"
+
+
+def version(address: str, allow_private: bool) -> str:
+    """A mark that changes when the photo does, found without reading it; empty if there is none."""
+
+    def in_storage() -> str:
+        entry = storage.stat(address)
+        check_bytes(entry.size)
+        return f"{entry.size} {entry.version}"
+
+    return _reach(address, lambda: web.version(address, allow_private), in_storage)
 
 
 def fetch(address: str | bytes, allow_private: bool) -> bytes:
     if isinstance(address, bytes):
         return address
-    try:
-        if _is_url(address):
-            data = web.fetch(address, MAX_BYTES + 1, allow_private)
-        else:
-            if not storage.is_s3(address):
-                if not stat.S_ISREG((status := os.stat(address)).st_mode):
-                    raise UnreadableError("not a file")
-                check_bytes(status.st_size)
-            data = storage.read_bytes(address, MAX_BYTES + 1)
-    except (OSError, ValueError) as error:
-        raise UnreadableError(_reason(error)) from None
+
+    def in_storage() -> bytes:
+        if not storage.is_s3(address):
+            status = os.stat(address)
+            if not stat.S_ISREG(status.st_mode):
+                raise UnreadableError("not a file")
+            check_bytes(status.st_size)
+        return storage.read_bytes(address, MAX_BYTES + 1)
+
+    data = _reach(address, lambda: web.fetch(address, MAX_BYTES + 1, allow_private), in_storage)
     check_bytes(len(data))
     return data
 
@@ -119,6 +164,8 @@ def upright(data: bytes, at_least: int) -> Image.Image:
     except Image.UnidentifiedImageError:
         kind = "a web page, not a photo" if data.lstrip()[:1] == b"<" else "not a photo"
         raise UnreadableError(kind if data else "an empty file") from None
+    except MemoryError:  # this machine's fault, not the photo's
+        raise
     except Exception as error:  # each of Pillow's decoders fails in its own way
         raise UnreadableError(f"damaged: {_reason(error)}") from None
 
@@ -165,7 +212,8 @@ class Decoder:
 def each(
     work: Callable[..., T], addresses: Sequence[str | bytes], threads: int = 1
 ) -> list[T | UnreadableError]:
-    """Apply `work` to every address, many at once if some are remote. Failures are returned."""
+    """Apply `work` to every address, many at once if some are remote. An unreadable photo's
+    error is returned, and an outage is raised."""
 
     def attempt(address: str | bytes) -> T | UnreadableError:
         try:
@@ -177,29 +225,39 @@ def each(
         threads = storage.CONNECTIONS // 2
     if min(threads, len(addresses)) <= 1:
         return [attempt(address) for address in addresses]
-    pool = ThreadPoolExecutor(threads)
-    try:
-        return list(pool.map(attempt, addresses))
-    finally:
-        pool.shutdown(wait=False, cancel_futures=True)
+    return in_threads(attempt, addresses, threads)
 
 
 class Failures:
     """The photos that could not be read, of `total`. Too many of them stop the job."""
 
     def __init__(self, total: int, max_share: float, store: str | None) -> None:
-        self.total, self.max_share, self.store = total, max_share, store
+        self.total = total
+        self.max_share = max_share
+        self.store = store
         self.reasons: dict[str, str] = {}
         self.count = 0
 
+    @property
+    def missing(self) -> set[str]:
+        return {address for address, reason in self.reasons.items() if _says_missing(reason)}
+
     def add(self, reasons: Sequence[tuple[str, str]]) -> None:
+        unanswered = [address for address, reason in reasons if reason.startswith(NO_ANSWER)]
+        web.hosts.check_still_there(unanswered)
         self.reasons.update(reasons)
         self.count += len(reasons)
-        if self.too_many(self.max_share):
-            raise InputError(
-                f"Stopped: {self._summary()} Paths are taken from the table's folder. If this "
-                "many failures are expected, raise --max-unreadable."
+        if not self.too_many(self.max_share):
+            return
+        if 2 * sum(reason.startswith(NO_ANSWER) for reason in self.reasons.values()) > self.count:
+            raise storage.OutageError(
+                f"Stopped: {self._summary()} Run the same command again once their server "
+                "answers. If it is gone for good, raise --max-unreadable."
             )
+        raise InputError(
+            f"Stopped: {self._summary()} Paths are taken from the table's folder. If this "
+            "many failures are expected, raise --max-unreadable."
+        )
 
     def too_many(self, share: float) -> bool:
         everything = self.count == self.total > 2 and share < 1

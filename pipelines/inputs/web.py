@@ -3,29 +3,31 @@ addresses."""
 
 import ipaddress
 import socket
+import ssl
 import time
-from functools import cache
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
+from functools import cache, partial
 
 import urllib3
 from urllib3.connection import HTTPConnection, HTTPSConnection
 
+from vistaray.pipelines.inputs.hosts import Hosts, ThrottledError
+from vistaray.pipelines.storage.outages import TemporaryError, retry_after
+
 TIMEOUT = urllib3.Timeout(connect=5, read=15)
 DEADLINE_SECONDS = 60
-RETRIES = urllib3.Retry(
-    total=None,
-    connect=2,
-    read=2,
-    status=3,
-    other=0,
-    redirect=5,
-    backoff_factor=0.3,
-    status_forcelist=(429, 500, 502, 503, 504),
-    respect_retry_after_header=False,
+# urllib3 only follows redirects. `hosts` decides what to try again.
+REDIRECTS = urllib3.Retry(
+    total=None, connect=0, read=0, status=0, other=0, redirect=5, respect_retry_after_header=False
 )
+GONE = (404, 410)
+
+hosts = Hosts()
 
 
 class PrivateAddressError(Exception):
-    """Not an OSError, which urllib3 would retry."""
+    """Not an OSError, which urllib3 would take for a failed connection."""
 
 
 def is_public(address: str) -> bool:
@@ -65,44 +67,88 @@ class _PublicSecurePool(urllib3.HTTPSConnectionPool):
 
 @cache
 def _pools(allow_private: bool) -> urllib3.PoolManager:
-    pools = urllib3.PoolManager(32, maxsize=32, timeout=TIMEOUT, retries=RETRIES)
+    pools = urllib3.PoolManager(32, maxsize=32, timeout=TIMEOUT, retries=REDIRECTS)
     if not allow_private:
         pools.pool_classes_by_scheme = {"http": _PublicPool, "https": _PublicSecurePool}
     return pools
 
 
-def _request(method: str, url: str, allow_private: bool) -> urllib3.BaseHTTPResponse:
+@contextmanager
+def _response(method: str, url: str, allow_private: bool) -> Iterator[urllib3.BaseHTTPResponse]:
+    """One try. A failure, during the block too, is a TemporaryError or else an OSError."""
     try:
-        return _pools(allow_private).request(method, url, preload_content=False)
-    except (urllib3.exceptions.HTTPError, PrivateAddressError) as error:
-        raise OSError(str(getattr(error, "reason", error))) from None
+        with _pools(allow_private).request(method, url, preload_content=False) as response:
+            wait = retry_after(response.headers.get("Retry-After"))
+            if response.status == 429 or (response.status in (403, 503) and wait):
+                raise ThrottledError(f"HTTP {response.status}", wait)
+            yield response
+    except PrivateAddressError as error:
+        raise OSError(str(error)) from None
+    except urllib3.exceptions.HTTPError as error:
+        cause = error.reason if isinstance(error, urllib3.exceptions.MaxRetryError) else error
+        kind = TemporaryError if _may_pass(cause or error, url) else OSError
+        raise kind(str(cause)) from None
+
+
+def _may_pass(error: Exception, url: str) -> bool:
+    errors = urllib3.exceptions
+    for inner in (error.__cause__, *error.args):
+        if isinstance(inner, ssl.SSLCertVerificationError):
+            return False
+        if isinstance(inner, socket.gaierror) and inner.errno != socket.EAI_AGAIN:
+            return hosts.has_answered(url)  # if it never did, there is no such host
+    return isinstance(error, errors.TimeoutError | errors.ProtocolError | errors.SSLError)
+
+
+def _failure(status: int) -> Exception:
+    if status == 408 or (status >= 500 and status != 501):
+        return TemporaryError(f"HTTP {status}")
+    return (FileNotFoundError if status in GONE else OSError)(f"HTTP {status}")
+
+
+def _head(url: str, allow_private: bool) -> str:
+    with _response("HEAD", url, allow_private) as response:
+        response.drain_conn()
+    if response.status in GONE or isinstance(_failure(response.status), TemporaryError):
+        # Some servers fail at every HEAD, so only GET is believed.
+        _get(url, 1, allow_private)
+        return ""
+    mark = response.headers.get("ETag") or response.headers.get("Last-Modified")
+    if response.status != 200 or not mark:
+        return ""
+    return f"{response.headers.get('Content-Length')} {mark}"
+
+
+def _get(url: str, limit: int, allow_private: bool) -> bytes:
+    deadline = time.monotonic() + DEADLINE_SECONDS
+    body = bytearray()
+    with _response("GET", url, allow_private) as response:
+        if response.status != 200:
+            raise _failure(response.status)
+        while len(body) < limit and (piece := response.read1(1 << 16, decode_content=True)):
+            body += piece
+            if time.monotonic() > deadline:
+                raise TemporaryError(f"the download took over {DEADLINE_SECONDS} s")
+    return bytes(body)
+
+
+def _ask(url: str, allow_private: bool) -> None:
+    """Raises TemporaryError unless the server gives an answer, even a refusal."""
+    with suppress(OSError):
+        _get(url, 1, allow_private)
+
+
+def knock(urls: Iterable[str], allow_private: bool) -> None:
+    hosts.knock(urls, partial(_head, allow_private=allow_private))
 
 
 def version(url: str, allow_private: bool) -> str:
     """What the server says identifies the content; empty if it says nothing or refuses HEAD."""
-    response = _request("HEAD", url, allow_private)
-    response.drain_conn()
-    if response.status in (404, 410):
-        raise OSError(f"HTTP {response.status}")
-    mark = response.headers.get("ETag") or response.headers.get("Last-Modified")
-    return (
-        f"{response.headers.get('Content-Length')} {mark}"
-        if mark and response.status == 200
-        else ""
-    )
+    again = partial(_ask, url, allow_private)
+    return hosts.request(url, partial(_head, url, allow_private), again)
 
 
 def fetch(url: str, limit: int, allow_private: bool) -> bytes:
     """At most `limit` bytes of the body."""
-    deadline, body = time.monotonic() + DEADLINE_SECONDS, bytearray()
-    with _request("GET", url, allow_private) as response:
-        if response.status != 200:
-            raise OSError(f"HTTP {response.status}")
-        try:
-            while len(body) < limit and (piece := response.read1(1 << 16, decode_content=True)):
-                body += piece
-                if time.monotonic() > deadline:
-                    raise OSError(f"the download took over {DEADLINE_SECONDS} s")
-        except urllib3.exceptions.HTTPError as error:
-            raise OSError(str(error)) from None
-    return bytes(body)
+    again = partial(_ask, url, allow_private)
+    return hosts.request(url, partial(_get, url, limit, allow_private), again)

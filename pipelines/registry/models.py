@@ -2,9 +2,8 @@
 
 import os
 import re
-import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from importlib.metadata import version
 from typing import Any
 
@@ -15,6 +14,7 @@ from vistaray.pipelines.inference.saved import read_bundle, write_bundle
 from vistaray.pipelines.inputs.tables import Reading
 from vistaray.pipelines.recipes.bundle import Bundle
 from vistaray.pipelines.recipes.predictor import Predictor
+from vistaray.pipelines.registry import artifacts
 from vistaray.pipelines.registry.tracking import Run, Tracker, TrackingError
 from vistaray.pipelines.runtime.release import PACKAGE
 
@@ -113,23 +113,24 @@ def find_version(uri: str, tracker: Tracker) -> Any:
 def model_folder(model: str | os.PathLike[str], store: str) -> Iterator[str]:
     """A local folder that holds the model, for as long as the block runs."""
     source = os.fspath(model)
-    if source.startswith(("models:", "runs:")):
-        tracker = Tracker(store)
-        uri, source = source, find_version(source, tracker).source
-        if not storage.is_s3(source) and not os.path.isdir(source):
-            from mlflow.artifacts import download_artifacts
-
-            with (
-                tempfile.TemporaryDirectory(prefix="vistaray-") as scratch,
-                _looking_up(uri, tracker),
-            ):
-                yield download_artifacts(source, dst_path=scratch, tracking_uri=tracker.uri)
-            return
-    elif not storage.is_s3(source) and not os.path.isdir(os.path.expanduser(source)):
-        raise InputError(
-            f"{source} is not a folder. A registered model is written models:/NAME@champion."
-        )
-    with storage.local(storage.absolute(source)) as folder:
+    with ExitStack() as stack:
+        if source.startswith(("models:", "runs:")):
+            tracker = Tracker(store)
+            location = find_version(source, tracker).source
+            try:
+                folder = stack.enter_context(artifacts.fetched(location, tracker.server))
+            except FileNotFoundError as error:
+                raise InputError(
+                    f"{source} is registered, but its files are missing. {error}"
+                ) from None
+        else:
+            path = storage.absolute(source)
+            if not storage.is_s3(path) and not os.path.isdir(path):
+                raise InputError(
+                    f"{source} is not a folder. A registered model is written "
+                    "models:/NAME@champion."
+                )
+            folder = stack.enter_context(storage.local(path))
         yield folder
 
 
@@ -152,13 +153,13 @@ def champion_of(name: str, tracker: Tracker) -> str | None:
         return _aliases(client, name).get("champion")
 
 
-def make_champion(name: str, number: str, tracker: Tracker, expected: str | None = "") -> None:
+def make_champion(name: str, number: str, tracker: Tracker, expected: str | None) -> None:
     """Make a version champion, if the champion is still the version `expected` (None if there was
     none). The one it replaces becomes `previous`, for rolling back."""
     with tracker.client() as client:
         aliases = _aliases(client, name)
         champion = aliases.get("champion")
-        if expected not in ("", champion):
+        if champion != expected:
             raise VistarayError(
                 f"The champion of {name} changed from version {expected} to version {champion} "
                 "while this command ran, so nothing was promoted. Run it again."

@@ -3,79 +3,79 @@ active run and tracking URI are never touched."""
 
 import os
 import re
-import tempfile
 import time
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager, suppress
-from typing import Any
+from contextlib import contextmanager, nullcontext, suppress
+from typing import TYPE_CHECKING, Any
 
-from filelock import FileLock
-
-from vistaray.models.errors import VistarayError
+from vistaray.models.errors import InputError, VistarayError
 from vistaray.pipelines import storage
-from vistaray.pipelines.registry.database import borrowed
+from vistaray.pipelines.registry import artifacts
+from vistaray.pipelines.registry.database import Database
+from vistaray.pipelines.registry.errors import TrackingError
+from vistaray.pipelines.registry.relocation import EXPERIMENT, IN_STORE_TAG, artifact_root
 from vistaray.pipelines.runtime.console import note
 from vistaray.pipelines.runtime.process import environment, quiet_libraries
 
-EXPERIMENT = "vistaray"
+if TYPE_CHECKING:
+    from mlflow import MlflowClient
+    from mlflow.entities import Experiment
 
-
-class TrackingError(VistarayError):
-    """MLflow cannot be reached, or refused."""
-
-    def __init__(self, message: str, code: str = "") -> None:
-        super().__init__(message)
-        self.not_found = code in ("RESOURCE_DOES_NOT_EXIST", "INVALID_PARAMETER_VALUE")
+# After MLflow fails to take an epoch's curves, training goes on for this long before the next try.
+CURVES_PAUSE_SECONDS = 60
+# For what can be done later, or not at all.
+HURRIED_SECONDS = 5
 
 
 class Tracker:
     """The server that MLFLOW_TRACKING_URI names, or else SQLite and artifacts inside the store."""
 
     def __init__(self, store: str) -> None:
-        self.store, self.server = store, os.environ.get("MLFLOW_TRACKING_URI")
-        self.database = self.file = f"{store}/mlflow.db"
-        if storage.is_s3(store) and not self.server:
-            self._scratch = tempfile.TemporaryDirectory(prefix="vistaray-")
-            self.file = f"{self._scratch.name}/mlflow.db"
-        self.uri = self.server or f"sqlite:///{self.file}"
-        self._client: Any = None
+        self.store = store
+        self.server = os.environ.get("MLFLOW_TRACKING_URI")
+        self.database = Database(store)
 
     def exists(self) -> bool:
-        return bool(self.server) or storage.is_file(self.database)
+        return bool(self.server) or self.database.exists()
 
     @contextmanager
-    def client(self, write: bool = True) -> Iterator[Any]:
+    def client(self, write: bool = True) -> Iterator["MlflowClient"]:
+        """Do not nest these: the store's database is locked during the block."""
         from mlflow import MlflowClient
         from mlflow.exceptions import MlflowException
 
         quiet_libraries()
         try:
-            with ExitStack() as stack:
-                if self.file != self.database:
-                    stack.enter_context(borrowed(self.database, self.file, write))
-                elif write and not self.server:  # jobs that create the database at once corrupt it
-                    stack.enter_context(FileLock(f"{self.file}.lock"))
-                if self._client is None:
-                    self._client = MlflowClient(self.uri, self.uri)
-                yield self._client
+            with nullcontext(self.server) if self.server else self.database.opened(write) as uri:
+                yield MlflowClient(uri, uri)
         except MlflowException as error:
-            place = self.server or self.database
-            raise TrackingError(
-                storage.redacted(f"MLflow at {place}: {error.message}"), error.error_code
-            ) from None
+            message = f"MLflow at {self.server or self.database.path}: {error.message}"
+            raise TrackingError(storage.redacted(message), error.error_code) from None
 
-    def _experiment(self, client: Any) -> str:
+    def _experiment(self, client: "MlflowClient") -> "Experiment":
         name = os.environ.get("MLFLOW_EXPERIMENT_NAME") or EXPERIMENT
-        if found := client.get_experiment_by_name(name):
-            return str(found.experiment_id)
-        return str(
-            client.create_experiment(name, None if self.server else f"{self.store}/artifacts")
-        )
+        root = None if self.server else artifact_root(self.store)
+        experiment = client.get_experiment_by_name(name) or _new_experiment(client, name, root)
+        if experiment.lifecycle_stage == "deleted":
+            raise InputError(
+                f"The MLflow experiment {name!r} has been deleted, so it takes no runs. Restore it "
+                f"with `mlflow experiments restore -x {experiment.experiment_id}`, or name another "
+                "in MLFLOW_EXPERIMENT_NAME."
+            )
+        if root and IN_STORE_TAG not in experiment.tags:
+            in_store = "true" if experiment.artifact_location == root else "false"
+            client.set_experiment_tag(experiment.experiment_id, IN_STORE_TAG, in_store)
+        return experiment
 
     def check(self) -> None:
-        """Find out now, not after hours of work, if a run could not be recorded."""
+        """Find out now, not after hours of work, if a run or its model could not be recorded."""
+        if not self.server and storage.is_s3(self.store) and re.search("[?#]", self.store):
+            raise InputError(
+                f"MLflow cannot keep models in {self.store}, because of the ? or # in its name."
+            )
         with self.client() as client:
-            self._experiment(client)
+            location = self._experiment(client).artifact_location
+        artifacts.check_writable(location, self.server)
 
     def start(
         self,
@@ -96,12 +96,24 @@ class Tracker:
                 if not error.not_found:
                     raise
         with self.client() as client:
-            run_id = client.create_run(
-                self._experiment(client), tags=dict(tags), run_name=name
-            ).info.run_id
+            experiment = self._experiment(client).experiment_id
+            run_id = client.create_run(experiment, tags=dict(tags), run_name=name).info.run_id
             listed = [Param(key, storage.redacted(str(value))) for key, value in params.items()]
             client.log_batch(run_id, params=listed)
         return Run(self, run_id)
+
+
+def _new_experiment(client: "MlflowClient", name: str, root: str | None) -> "Experiment":
+    from mlflow.exceptions import MlflowException
+
+    try:
+        client.create_experiment(name, root)
+    except MlflowException as error:
+        if error.error_code != "RESOURCE_ALREADY_EXISTS":  # another job was quicker
+            raise
+    experiment = client.get_experiment_by_name(name)
+    assert experiment
+    return experiment
 
 
 def metric_name(name: str) -> str:
@@ -112,7 +124,9 @@ def metric_name(name: str) -> str:
 
 class Run:
     def __init__(self, tracker: Tracker, run_id: str, epochs_logged: int = 0) -> None:
-        self.tracker, self.id, self.epochs_logged = tracker, run_id, epochs_logged
+        self.tracker = tracker
+        self.id = run_id
+        self.epochs_logged = epochs_logged
         self.retry_at = 0.0
 
     def log(
@@ -141,23 +155,30 @@ class Run:
         if patient and time.monotonic() < self.retry_at:
             return
         try:
-            for entry in history[self.epochs_logged :]:
-                curves = {
-                    f"epoch_valid_{k}": v
-                    for k, v in entry.items()
-                    if k not in ("epoch", "train_loss")
-                }
-                self.log({"train_loss": entry["train_loss"]} | curves, int(entry["epoch"]))
-                self.epochs_logged += 1
-        except (TrackingError, OSError) as error:
+            with storage.impatient(HURRIED_SECONDS) if patient else nullcontext():
+                for entry in history[self.epochs_logged :]:
+                    self._log_epoch(entry)
+                    self.epochs_logged += 1
+        except (VistarayError, OSError) as error:
             if not patient:
                 raise
-            self.retry_at = time.monotonic() + 60
-            note(f"Training goes on, and its curves will be logged later. {error}")
+            self.retry_at = time.monotonic() + CURVES_PAUSE_SECONDS
+            reason = "S3 is away." if isinstance(error, storage.OutageError) else error
+            note(f"Training goes on, and its curves will be logged later. {reason}")
+
+    def _log_epoch(self, entry: Mapping[str, float]) -> None:
+        curves = {"train_loss": entry["train_loss"]}
+        for name, value in entry.items():
+            if name not in ("epoch", "train_loss"):
+                curves[f"epoch_valid_{name}"] = value
+        self.log(curves, int(entry["epoch"]))
+
+    def artifact_uri(self) -> str:
+        with self.tracker.client(write=False) as client:
+            return str(client.get_run(self.id).info.artifact_uri)
 
     def log_folder(self, folder: str, name: str | None = None) -> None:
-        with self.tracker.client(write=False) as client:
-            client.log_artifacts(self.id, folder, name)
+        artifacts.upload(folder, self.artifact_uri(), name, self.tracker.server)
 
     def end(self, status: str) -> None:
         with self.tracker.client() as client:
@@ -165,8 +186,15 @@ class Run:
 
     def abandon(self, status: str) -> None:
         """End the run if MLflow answers at once. A job that is failing has no time to wait."""
-        hurry = {"MLFLOW_HTTP_REQUEST_MAX_RETRIES": "0", "MLFLOW_HTTP_REQUEST_TIMEOUT": "5"}
-        with suppress(TrackingError, OSError), environment(hurry):
+        hurry = {
+            "MLFLOW_HTTP_REQUEST_MAX_RETRIES": "0",
+            "MLFLOW_HTTP_REQUEST_TIMEOUT": str(HURRIED_SECONDS),
+        }
+        with (
+            suppress(VistarayError, OSError),
+            environment(hurry),
+            storage.impatient(HURRIED_SECONDS),
+        ):
             self.end(status)
 
     @contextmanager

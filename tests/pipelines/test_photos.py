@@ -211,6 +211,7 @@ def test_urls_have_retries_a_size_cap_and_a_time_out(site, monkeypatch):
     url, asked = site
     assert photos.fetch(f"{url}/flaky", True) == b"photo" and len(asked) == 3
     monkeypatch.setattr(photos, "MAX_BYTES", 1000)
+    monkeypatch.setenv("VISTARAY_OUTAGE_SECONDS", "0.5")
     monkeypatch.setitem(web._pools(True).connection_pool_kw, "timeout", urllib3.Timeout(0.2))
     for path, reason in (
         ("gone", "HTTP 404"),
