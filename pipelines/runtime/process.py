@@ -1,4 +1,9 @@
-"""Process-wide state: the switches that keep libraries local and quiet, and putting them back."""
+"""Process-wide state, in two kinds of process.
+
+One that is ours (the command, a Ray worker, a benchmark) calls `own_process`, and is tuned for
+good. In a caller's, a job runs `as_guest`: it changes only what it must, for its own thread where
+that can be done, and afterwards undoes its own changes and nobody else's.
+"""
 
 import ctypes
 import gc
@@ -10,7 +15,10 @@ import sys
 import threading
 import warnings
 from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager, redirect_stdout
+from contextlib import ExitStack, contextmanager
+from typing import Any, TextIO
+
+from vistaray.pipelines.runtime.changes import Changes, set_variable
 
 # Defaults for the driver and every worker. A value that the user has set wins.
 SWITCHES = {
@@ -32,6 +40,8 @@ SWITCHES = {
     "TUNE_DISABLE_AUTO_CALLBACK_LOGGERS": "1",
     "RAY_AIR_NEW_OUTPUT": "0",
     "TUNE_DISABLE_SIGINT_HANDLER": "1",
+    # A reused actor fails its next trial if the last takes longer to unwind. The default is 2.
+    "TUNE_FUNCTION_THREAD_TIMEOUT_S": "60",
 }
 NOISY_LOGGERS = (
     *("ray", "ray.data", "ray.train", "ray.tune", "mlflow", "alembic", "optuna"),
@@ -41,34 +51,31 @@ NOISY_LOGGERS = (
 M_TRIM_THRESHOLD = -1
 M_MMAP_MAX = -4
 FREED_BYTES_KEPT = 1 << 30  # more than a batch's activations
+# Imports and tables make millions of objects that stay, and by default Python searches them for
+# garbage after every 700: a quarter of a short command's time.
+OBJECTS_BETWEEN_COLLECTIONS = 100_000
 
-
-@contextmanager
-def environment(values: Mapping[str, str]) -> Iterator[None]:
-    """Set variables for a block. Afterwards the environment is as it was, whoever changed it."""
-    before = dict(os.environ)
-    os.environ.update(values)
-    try:
-        yield
-    finally:
-        for name in os.environ.keys() - before.keys():
-            del os.environ[name]
-        os.environ.update({k: v for k, v in before.items() if os.environ.get(k) != v})
-
-
-def collect_seldom() -> None:
-    """Imports and tables make millions of lasting objects, and by default Python keeps searching
-    them all for garbage: a quarter of a short command's time."""
-    gc.set_threshold(100_000)
+_owned = threading.Event()
+_job_threads: list[int] = []  # one entry for each running job; they may nest, or run side by side
+_job_threads_lock = threading.Lock()
+_borrowed = ExitStack()  # entered by the first job to start, and closed by the last to end
 
 
 def own_process() -> None:
-    """Tune a process that is ours from start to end: the command, a Ray worker or a benchmark.
-    Nothing here is undone, so code that a caller's process may run must not call it."""
+    """Nothing here is undone, so code that a caller's process may run must not call it."""
+    _owned.set()
+    _set_switches()
+    gc.set_threshold(OBJECTS_BETWEEN_COLLECTIONS)
+    _keep_freed_memory()
+
+
+def is_own_process() -> bool:
+    return _owned.is_set()
+
+
+def _set_switches() -> None:
     for name, value in SWITCHES.items():
         os.environ.setdefault(name, value)
-    collect_seldom()
-    _keep_freed_memory()
 
 
 def _keep_freed_memory() -> None:
@@ -79,18 +86,107 @@ def _keep_freed_memory() -> None:
         libc.mallopt(M_MMAP_MAX, 0)
 
 
+@contextmanager
+def as_guest() -> Iterator[None]:
+    """Run a job in this thread."""
+    thread = threading.get_ident()
+    with _job_threads_lock:
+        if not _job_threads:
+            _borrowed.enter_context(Changes(_in_job, NOISY_LOGGERS))
+            _borrowed.enter_context(_jobs_print_to_stderr())
+        _job_threads.append(thread)
+    try:
+        with _signal_handlers_restored():
+            _set_switches()
+            quiet_libraries()
+            yield
+    finally:
+        with _job_threads_lock:
+            _job_threads.remove(thread)
+            if not _job_threads:
+                _borrowed.close()
+
+
+def _in_job() -> bool:
+    return threading.get_ident() in _job_threads
+
+
+class _StdoutOfOthers:
+    """Stands in for stdout, which is for results. What a job's libraries print goes to stderr."""
+
+    def __init__(self, stdout: TextIO) -> None:
+        self._stdout = stdout
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(sys.stderr if _in_job() else self._stdout, name)
+
+
+@contextmanager
+def _jobs_print_to_stderr() -> Iterator[None]:
+    stdout = sys.stdout
+    stand_in: Any = _StdoutOfOthers(stdout)
+    if stdout is not None:  # a program without a console has none
+        sys.stdout = stand_in
+    try:
+        yield
+    finally:
+        if sys.stdout is stand_in:
+            sys.stdout = stdout
+
+
+@contextmanager
+def _signal_handlers_restored() -> Iterator[None]:
+    """Ray takes SIGTERM, and Tune SIGUSR1. Python lets only the main thread set a handler, so a job
+    in that thread made every change, and a job in another made none."""
+    in_main_thread = threading.current_thread() is threading.main_thread()
+    numbers = signal.valid_signals() if in_main_thread else set()
+    handlers = {number: signal.getsignal(number) for number in numbers}
+    try:
+        yield
+    finally:
+        for number, handler in handlers.items():
+            # None stands for a handler that was set outside Python, which cannot be set again.
+            if handler is not None and signal.getsignal(number) != handler:
+                signal.signal(number, handler)
+
+
+class _InOurThreads(type):
+    def __subclasscheck__(cls, category: type) -> bool:
+        return is_own_process() or _in_job()
+
+
+class _AnyWarningOfOurs(Warning, metaclass=_InOurThreads):
+    """Filters serve all threads, and match by `issubclass`. One for this category matches every
+    warning in a thread of ours, and none in a caller's other threads."""
+
+
 def quiet_libraries() -> None:
-    """Silence the libraries' loggers and warnings. Many reset theirs on import, so call this after
-    one."""
-    if not os.environ.get("VISTARAY_DEBUG"):
-        warnings.simplefilter("ignore")
-        for name in NOISY_LOGGERS:
-            logging.getLogger(name).setLevel(logging.CRITICAL)
+    """Silence the libraries' loggers and warnings, in a job or a process of our own. Many reset
+    theirs on import, so call this after one."""
+    if os.environ.get("VISTARAY_DEBUG") or not (is_own_process() or _in_job()):
+        return
+    warnings.simplefilter("ignore", _AnyWarningOfOurs)
+    for name in NOISY_LOGGERS:
+        logging.getLogger(name).setLevel(logging.CRITICAL)
+
+
+@contextmanager
+def environment(values: Mapping[str, str]) -> Iterator[None]:
+    """Set variables for a block. Afterwards each has its old value, unless it was set again."""
+    before = {name: os.environ.get(name) for name in values}
+    os.environ.update(values)
+    try:
+        yield
+    finally:
+        for name, value in values.items():
+            if os.environ.get(name) == value:
+                set_variable(name, before[name])
 
 
 @contextmanager
 def redirected(descriptor: int, to: int) -> Iterator[None]:
-    """Redirect a file descriptor, which catches native code and child processes too."""
+    """Redirect a file descriptor, which catches native code and child processes too. It catches
+    every thread as well, so it is for a process of our own."""
     sys.stdout.flush()
     saved = os.dup(descriptor)
     os.dup2(to, descriptor)
@@ -102,64 +198,9 @@ def redirected(descriptor: int, to: int) -> Iterator[None]:
         os.close(saved)
 
 
-class _Guests(ExitStack):
-    """Jobs may nest, or run in several threads. The first one in saves the state, and the last one
-    out puts it back."""
-
-    lock, count = threading.Lock(), 0
-
-
-_guests = _Guests()
-
-
-@contextmanager
-def as_guest() -> Iterator[None]:
-    """Run a job, then give the caller back their environment, logging, stdout and signals."""
-    with _guests.lock:
-        if not _guests.count:
-            _guests.enter_context(_borrowed_process())
-        _guests.count += 1
-    try:
-        yield
-    finally:
-        with _guests.lock:
-            _guests.count -= 1
-            if not _guests.count:
-                _guests.close()
-
-
-@contextmanager
-def _borrowed_process() -> Iterator[None]:
-    names = ("", *NOISY_LOGGERS, *logging.root.manager.loggerDict)
-    loggers = [logging.getLogger(name) for name in names]
-    saved = [(log.level, list(log.handlers), log.propagate, log.disabled) for log in loggers]
-    torch = sys.modules.get("torch")
-    generator = torch and torch.get_rng_state()  # building a network draws from it
-    signals = {number: signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM)}
-    unset = {name: value for name, value in SWITCHES.items() if name not in os.environ}
-    thresholds = gc.get_threshold()
-    try:
-        collect_seldom()
-        with environment(unset), warnings.catch_warnings(), redirect_stdout(sys.stderr):
-            quiet_libraries()
-            yield
-    finally:
-        for log, (level, *rest) in zip(loggers, saved, strict=True):
-            log.handlers, log.propagate, log.disabled = rest  # type: ignore[assignment]
-            if log.level != level:
-                log.setLevel(level)
-        gc.set_threshold(*thresholds)
-        if torch:
-            torch.set_rng_state(generator)
-        for number, handler in signals.items():
-            if threading.current_thread() is threading.main_thread() and handler is not None:
-                signal.signal(number, handler)
-
-
 def joins_cluster() -> bool:
     """Whether Ray is there already: the caller's session, or a cluster named by RAY_ADDRESS."""
     ray = sys.modules.get("ray")
-    return bool(ray and ray.is_initialized()) or os.environ.get("RAY_ADDRESS", "") not in (
-        "",
-        "local",
-    )
+    if ray and ray.is_initialized():
+        return True
+    return os.environ.get("RAY_ADDRESS", "") not in ("", "local")
