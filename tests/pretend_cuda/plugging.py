@@ -1,5 +1,6 @@
 """Making torch find the pretend card: within a block, or wherever Ray has handed out a GPU."""
 
+import faulthandler
 import gc
 import importlib
 import multiprocessing
@@ -56,6 +57,7 @@ def _second_process():
 
 
 def _call(module, name, arguments):
+    faulthandler.enable()
     torch.set_num_threads(1)  # the tensors are tiny
     getattr(importlib.import_module(module), name).__wrapped__(**arguments)
 

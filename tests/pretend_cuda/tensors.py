@@ -9,6 +9,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from tests.pretend_cuda.state import OLDEST_CAPABILITY, Kernel, card
 
 CUDA = torch.device("cuda", 0)
+COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
 # The host needs these operators' results, or the sizes of them, before it can go on.
 WAITING = {
     "_local_scalar_dense",
@@ -72,11 +73,16 @@ class CardMode(TorchDispatchMode):
         kwargs = kwargs or {}
         if not any(map(_is_of_card, tree_leaves((args, kwargs)))):
             return operator(*args, **kwargs)
-        composite = torch._C.DispatchKey.CompositeImplicitAutograd
-        if operator.namespace == "aten" and operator.has_kernel_for_dispatch_key(composite):
+        if _is_composite(operator):
             with self:  # inference mode hands these over whole, so they are taken apart here
-                return operator._op_dk(composite, *args, **kwargs)
+                return operator._op_dk(COMPOSITE, *args, **kwargs)
         return _run(operator, args, kwargs)
+
+
+def _is_composite(operator):
+    """Whether torch's C++ builds it from other operators."""
+    has_kernel = torch._C._dispatch_has_kernel_for_dispatch_key
+    return operator.namespace == "aten" and has_kernel(operator.name(), COMPOSITE)
 
 
 def _is_of_card(value):
