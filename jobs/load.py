@@ -31,11 +31,12 @@ class Model:
         working folder, and the result has the frame's index."""
         import pandas as pd
 
-        from vistaray.pipelines.inference.tables import table_answers
+        from vistaray.pipelines.inference.tables import Inference
 
-        predictor, reading = self._predictor, reading_of(options)
+        predictor = self._predictor
+        reading = reading_of(options)
         predictor.allow_private = reading.allow_private_urls
-        parts = table_answers(predictor, table, reading, None)
+        parts = Inference(reading, store=None).answers(predictor, table)
         records = [record for answers in parts for record in predictor.records(answers)]
         index = table.index if isinstance(table, pd.DataFrame) else None
         return pd.DataFrame(records, index, predictor.schema().names)
@@ -47,8 +48,9 @@ class Model:
 @verb
 def load(model: Place, **options: Unpack[StorageOptions]) -> Model:
     """Load models:/NAME/3, models:/NAME@champion, runs:/ID/model or a folder."""
-    from vistaray.pipelines.registry.models import open_model
+    from vistaray.models.devices import best_device
+    from vistaray.pipelines.registry.models import load_bundle
 
-    predictor = open_model(model, store_of(options), reading_of({}))
+    predictor = load_bundle(model, store_of(options)).predictor(best_device())
     predictor.warm_up()
     return Model(predictor)

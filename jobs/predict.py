@@ -4,8 +4,16 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, Unpack
 
-from vistaray.jobs.options import Place, Table, TableOptions, reading_of, store_of, verb
-from vistaray.jobs.results import Block, Result
+from vistaray.jobs.options import (
+    ComputeOptions,
+    Place,
+    Table,
+    compute_of,
+    reading_of,
+    store_of,
+    verb,
+)
+from vistaray.jobs.results import Block, Result, ran_on
 
 
 @dataclass(repr=False)
@@ -14,14 +22,15 @@ class Prediction(Result):
     output: str
     photos: dict[str, int]
     seconds: dict[str, float]
+    resources: dict[str, dict[str, Any]]
 
     def blocks(self) -> list[Block]:
-        return [f"Wrote {self.rows:,} rows to {self.output}."]
+        return [*ran_on(self.resources), f"Wrote {self.rows:,} rows to {self.output}."]
 
 
 @verb
 def predict(
-    model: Place, table: Table, *, output: Place, **options: Unpack[TableOptions]
+    model: Place, table: Table, *, output: Place, **options: Unpack[ComputeOptions]
 ) -> Prediction:
     """Write one row of predictions for each row of a table, in its order.
 
@@ -33,20 +42,25 @@ def predict(
     from vistaray.pipelines.runtime.console import Stopwatch
     from vistaray.pipelines.storage.outputs import output_apart_from, writer_for
 
-    watch, store, reading = Stopwatch(), store_of(options), reading_of(options)
-    result = Prediction(0, output_apart_from(table, output, "--output"), {"unreadable": 0}, {})
-    write = writer_for(result.output)
-    from vistaray.pipelines.inference.tables import table_answers
-    from vistaray.pipelines.registry.models import open_model
+    watch = Stopwatch()
+    store = store_of(options)
+    path = output_apart_from(table, output, "--output")
+    write = writer_for(path)
+    from vistaray.pipelines.inference.tables import Inference
+    from vistaray.pipelines.registry.models import load_bundle
 
-    predictor = open_model(model, store, reading)
+    inference = Inference(reading_of(options), store, compute_of(options), watch)
+    with watch.stage("load"):
+        predictor = inference.predictor(load_bundle(model, store))
+    result = Prediction(0, path, {"unreadable": 0}, {}, watch.resources)
 
     def chunks() -> Iterator[list[dict[str, Any]]]:
-        for answers in table_answers(predictor, table, reading, store):
+        for answers in inference.answers(predictor, table):
             result.rows += len(answers.rows)
             result.photos["unreadable"] += len(answers.failures(answers.rows))
             yield predictor.records(answers)
 
-    write(chunks(), predictor.schema())
+    with watch.stage("predict"):
+        write(chunks(), predictor.schema())
     result.seconds = watch.seconds()
     return result

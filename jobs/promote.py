@@ -1,10 +1,10 @@
 """vistaray promote"""
 
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Unpack
+from typing import TYPE_CHECKING, Any, Unpack
 
-from vistaray.jobs.options import Table, TableOptions, reading_of, store_of, verb
-from vistaray.jobs.results import Block, Result
+from vistaray.jobs.options import ComputeOptions, Table, compute_of, reading_of, store_of, verb
+from vistaray.jobs.results import Block, Result, ran_on
 
 if TYPE_CHECKING:
     from vistaray.pipelines.registry.contest import Verdict
@@ -24,9 +24,10 @@ class Promotion(Result):
     reason: str | None = None
     dry_run: bool = False
     would_promote: bool = False  # as `promoted`, but also in a dry run
+    resources: dict[str, dict[str, Any]] = field(default_factory=dict)
 
     def blocks(self) -> list[Block]:
-        blocks: list[Block] = []
+        blocks: list[Block] = [*ran_on(self.resources)]
         if self.scores:
             title = f"{self.metric} on {self.rows:,} unseen rows"
             blocks.append([("", title), *self.scores.items()])
@@ -54,7 +55,7 @@ class Promotion(Result):
 
 @verb
 def promote(
-    model: str, *, on: Table | None = None, dry_run: bool = False, **options: Unpack[TableOptions]
+    model: str, *, on: Table | None = None, dry_run: bool = False, **options: Unpack[ComputeOptions]
 ) -> Promotion:
     """Make a version the champion. Promote models:/NAME@previous to roll back.
 
@@ -64,24 +65,27 @@ def promote(
             a paired bootstrap supports a gain.
         dry_run: Say what would happen, and change nothing.
     """
+    from vistaray.pipelines.inference.tables import Inference
     from vistaray.pipelines.registry import models
-    from vistaray.pipelines.registry.contest import contest, open_candidate
+    from vistaray.pipelines.registry.contest import contest, load_candidate
     from vistaray.pipelines.registry.tracking import Tracker
 
     store = store_of(options)
-    reading = reading_of(options)
+    inference = Inference(reading_of(options), store, compute_of(options))
     tracker = Tracker(store)
     version = models.find_version(model, tracker)
     holder = models.champion_of(version.name, tracker)
     candidate = f"models:/{version.name}/{version.version}"
     champion = holder and f"models:/{version.name}/{holder}"
-    predictor = open_candidate(candidate, store, reading)
+    bundle = load_candidate(candidate, store)
 
     result = Promotion(False, candidate, champion, dry_run=dry_run)
     result.would_promote = candidate != champion
     if on is not None and champion and result.would_promote:
-        rival = models.open_model(champion, store, reading)
-        result.record(contest(predictor, rival, on, reading, store))
+        rival = models.load_bundle(champion, store)
+        with inference.watch.stage("predict"):
+            result.record(contest(bundle, rival, on, inference))
+        result.resources = inference.watch.resources
     if result.would_promote and not dry_run:
         models.make_champion(version.name, str(version.version), tracker, expected=holder)
         result.promoted = True

@@ -11,7 +11,9 @@ from vistaray.pipelines.features.pool import Step, run_on_ray
 from vistaray.pipelines.inputs.tables import Row
 from vistaray.pipelines.recipes.bundle import Bundle
 from vistaray.pipelines.recipes.predictor import Answers, Loaded, Loader, Predictor, batched
+from vistaray.pipelines.runtime.capacity import Compute
 from vistaray.pipelines.runtime.cluster import Cluster
+from vistaray.pipelines.runtime.console import Stopwatch
 from vistaray.pipelines.runtime.process import as_guest
 
 # Ray Data is given this much of the table at a time, which bounds memory however long it is.
@@ -43,12 +45,13 @@ def _step(bundle: Bundle, allow_private: bool, device: torch.device) -> Step:
 
 
 def answers_on_ray(
-    predictor: Predictor, rows: Iterable[Row], photo: str
+    predictor: Predictor, rows: Iterable[Row], photo: str, compute: Compute | None, watch: Stopwatch
 ) -> Generator[Answers, None, None]:
     """`photo` is any one of the table's, or empty."""
     factory = partial(_step, predictor.bundle, predictor.allow_private)
-    feed, blocks = partial(_feed, predictor.loader), map(_boxed, batched(rows, BLOCK_ROWS))
-    with as_guest(), Cluster() as cluster:
+    feed = partial(_feed, predictor.loader)
+    blocks = map(_boxed, batched(rows, BLOCK_ROWS))
+    with as_guest(), Cluster(compute=compute, watch=watch) as cluster:
         cluster.require_visible(photo, f"The photo {photo}")
         for window in batched(blocks, WINDOW_ROWS // BLOCK_ROWS):
             for done in run_on_ray(cluster, window, factory, feed, ordered=True):

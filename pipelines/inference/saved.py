@@ -71,6 +71,12 @@ def _config(manifest: Mapping[str, Any]) -> Config:
     return _exactly(recipe.config_type, settings)
 
 
+def _photo_spec(saved: Mapping[str, Any]) -> PhotoSpec:
+    if saved["size"]:
+        return _exactly(PhotoSpec, saved)
+    return PhotoSpec(**saved)  # of ready-made features, which no setting of an encoder affects
+
+
 def _memory(arrays: Mapping[str, np.ndarray], saved_format: int) -> Memory:
     if saved_format == 1:
         return Memory(identities=arrays["rows"])
@@ -87,7 +93,7 @@ def _read(folder: str) -> Bundle:
     specs = manifest["encoders"]
     backbone = None
     if "backbone" in specs:
-        backbone = Frozen(_exactly(PhotoSpec, specs.pop("backbone")), arrays("backbone"))
+        backbone = Frozen(_photo_spec(specs.pop("backbone")), arrays("backbone"))
     text_encoders = [Frozen(_exactly(TextSpec, spec), arrays(name)) for name, spec in specs.items()]
     return Bundle(
         config=_config(manifest),

@@ -1,31 +1,33 @@
-"""The MLflow pyfunc. Photos arrive as base64; no path or URL in a request is ever opened."""
+"""The MLflow pyfunc. Every saved model names this module's `_load_pyfunc`."""
 
-import base64
-import binascii
-import re
 import sys
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from functools import cache
 from typing import Any
 
+import mlflow.pyfunc
 import pandas as pd
 import pyarrow as pa
 from mlflow.exceptions import MlflowException
-from mlflow.models import ModelSignature
+from mlflow.models import Model, ModelSignature
 from mlflow.types.schema import AnyType, Array, ColSpec, DataType, Map, Schema
 
 from vistaray.models.devices import CPU, best_device
 from vistaray.models.errors import InputError
+from vistaray.pipelines.inference.payload import as_frame, field_names, photo_field, request_rows
 from vistaray.pipelines.inference.saved import read_bundle
-from vistaray.pipelines.inputs import cells
-from vistaray.pipelines.inputs.tables import Reading, Row, stream_rows
+from vistaray.pipelines.inputs.tables import Row
 from vistaray.pipelines.recipes.bundle import Bundle
 from vistaray.pipelines.recipes.predictor import Answers, batched
+from vistaray.pipelines.runtime.process import own_process
 
-MAX_ROWS = 1000
-MAX_PHOTO_BYTES = 100_000_000  # in a whole request
+SERVER = "mlflow.pyfunc.scoring_server"
+SERVER_PROCESS = f"{SERVER}.app"  # only `mlflow models serve` imports it
 
 
-def _served_type(kind: pa.DataType) -> Any:
+def _served_type(kind: pa.DataType) -> DataType | Array | Map:
     if pa.types.is_string(kind):
         return DataType.string
     if pa.types.is_floating(kind):
@@ -38,100 +40,83 @@ def _served_type(kind: pa.DataType) -> Any:
 def signature(bundle: Bundle) -> ModelSignature:
     """Lists are `AnyType` so that they can also come as delimited text, as in CSV."""
     roles = bundle.recipe.roles
-    inputs = [ColSpec(DataType.string, roles.needed)]
-    inputs += [ColSpec(AnyType(), role, required=False) for role in roles.more_inputs]
-    inputs.append(ColSpec(DataType.string, "id", required=False))
+    inputs: dict[str, ColSpec] = {}
+    for role, names in field_names(bundle).items():
+        kind = AnyType() if role in roles.more_inputs else DataType.string
+        required = role == roles.needed and names[0] == role
+        for name in (names[0], role):
+            inputs.setdefault(name, ColSpec(kind, name, required=required))
     columns = [column for column in bundle.predictor(CPU).schema() if column.name != "note"]
     outputs = [ColSpec(_served_type(column.type), column.name) for column in columns]
-    return ModelSignature(Schema([*inputs]), Schema([*outputs]))
+    return ModelSignature(Schema([*inputs.values()]), Schema([*outputs]))
 
 
-def _decoded(cell: Any) -> tuple[bytes, ...]:
-    if isinstance(cell, str):
-        cell = re.sub(r"data:[\w/.+-]*;base64,", "", cell)
-    items = cells.items(cell, re.compile("[|;,]").split)
-    given = (item if isinstance(item, bytes) else cells.string(item) for item in items)
+@contextmanager
+def _as_bad_request() -> Iterator[None]:
     try:
-        return tuple(
-            item
-            if isinstance(item, bytes)
-            else base64.b64decode("".join(item.rpartition(";base64,")[2].split()), validate=True)
-            for item in given
-            if item
-        )
-    except (binascii.Error, ValueError):
-        raise ValueError(
-            "is not base64. Send the file's bytes; paths and URLs are not opened"
-        ) from None
+        yield
+    except InputError as error:
+        raise MlflowException.invalid_parameter_value(str(error)) from None
 
 
 class Served:
     def __init__(self, bundle: Bundle) -> None:
         self.predictor = bundle.predictor(best_device())
-        self.needed = bundle.recipe.roles.needed
-        self.columns = bundle.recipe.roles.to_predict(Reading())
-        self.photo_field = "photo" if self.needed == "photo" else "photos"
         # Each thread that runs torch gets its own OpenMP team, and with more than one team they all
         # slow down. So the server's threads hand their rows to this one.
         self.thread = ThreadPoolExecutor(1)
         self.thread.submit(self.predictor.warm_up).result()
 
-    def _rows(self, frame: pd.DataFrame) -> list[Row]:
-        if len(frame) > MAX_ROWS:
-            raise InputError(f"The request has {len(frame):,} rows; the limit is {MAX_ROWS:,}.")
-        rows = list(stream_rows(frame, self.columns, photos=_decoded))
-        if sum(len(photo) for row in rows for photo in row.photos) > MAX_PHOTO_BYTES:
-            raise InputError(
-                f"{self.photo_field}: the limit is {MAX_PHOTO_BYTES // 10**6} MB a request."
-            )
-        for row in rows:
-            if self.needed == "photo" and not row.photos:
-                raise InputError(f"{row.where}: photo is empty.")
-        return rows
-
     def _answer(self, rows: list[Row]) -> Answers:
         answers = self.thread.submit(self.predictor.answer, rows).result()
+        field = photo_field(self.predictor.bundle)
         for row in rows:
             for _, reason in answers.failures([row]):
-                raise InputError(f"{row.where}: {self.photo_field} cannot be read: {reason}.")
+                raise InputError(f"{row.where}: {field} cannot be read: {reason}.")
         return answers
 
-    def predict(self, frame: pd.DataFrame, params: Any = None) -> pd.DataFrame:
-        try:
-            parts = [
-                self._answer(rows) for rows in batched(self._rows(frame), self.predictor.chunk)
-            ]
-        except InputError as error:
-            raise MlflowException.invalid_parameter_value(str(error)) from None
-        records = [record for answers in parts for record in self.predictor.records(answers)]
-        return pd.DataFrame(records, columns=self.predictor.schema().names[:-1])
+    def predict(self, request: Any, params: Any = None) -> pd.DataFrame:
+        predictor = self.predictor
+        with _as_bad_request():
+            rows = request_rows(request, predictor)
+            parts = [self._answer(some) for some in batched(rows, predictor.chunk)]
+        records = [record for answers in parts for record in predictor.records(answers)]
+        names = [name for name in predictor.schema().names if name != "note"]
+        return pd.DataFrame(records, columns=names)
 
 
-def _accept_every_shape(server: Any, ours: Schema) -> None:
+@cache
+def _keep_every_field() -> None:
+    """MLflow drops the fields that a signature does not name, so photos sent under another name
+    would be lost without a word. Our models get a request whole, and check it themselves."""
+    enforce = mlflow.pyfunc._enforce_schema
+
+    def enforce_for_others(data: Any, schema: Schema, flavor: str | None = None) -> Any:
+        return data if flavor == __name__ else enforce(data, schema, flavor)
+
+    mlflow.pyfunc._enforce_schema = enforce_for_others
+
+
+def _accept_every_shape(server: Any, ours: Schema | None, needed: list[str]) -> None:
     """MLflow's server stacks `instances` with NumPy, which fails when rows have different numbers
     of photos, and takes `inputs` given as columns for one row. For this model, both become rows."""
     parse = server.parse_tf_serving_input
 
-    def as_frame(body: dict[str, Any], schema: Schema | None = None) -> Any:
+    def parse_for_us(body: dict[str, Any], schema: Schema | None = None) -> Any:
         if schema != ours:
             return parse(body, schema=schema)
-        needed, given = ours.input_names()[0], body.get("instances", body.get("inputs"))
-        if not (isinstance(given, dict) and isinstance(given.get(needed), list)):
-            items = given if isinstance(given, list) else [given]
-            given = [item if isinstance(item, dict) else {needed: item} for item in items]
-        try:
-            frame = pd.DataFrame(given, dtype=object)
-        except ValueError:
-            raise MlflowException.invalid_parameter_value(
-                f"Each of {[*given]} needs one value a row."
-            ) from None
-        return frame.assign(id=frame["id"].map(cells.string)) if "id" in frame else frame
+        with _as_bad_request():
+            return as_frame(body.get("instances", body.get("inputs")), needed)
 
-    server.parse_tf_serving_input = as_frame
+    server.parse_tf_serving_input = parse_for_us
 
 
 def _load_pyfunc(folder: str) -> Served:
+    if SERVER_PROCESS in sys.modules:
+        own_process()
     bundle = read_bundle(folder)
-    if server := sys.modules.get("mlflow.pyfunc.scoring_server"):
-        _accept_every_shape(server, signature(bundle).inputs)
+    _keep_every_field()
+    if server := sys.modules.get(SERVER):
+        needed = field_names(bundle)[bundle.recipe.roles.needed]
+        _accept_every_shape(server, Model.load(folder).get_input_schema(), needed)
     return Served(bundle)

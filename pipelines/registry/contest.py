@@ -3,19 +3,19 @@
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any
 
 import numpy as np
 
-from vistaray.models.devices import best_device
 from vistaray.models.errors import InputError
 from vistaray.models.ragged import Ragged
 from vistaray.pipelines.inference.saved import read_bundle
-from vistaray.pipelines.inference.tables import rows_to_score, unseen_answers
+from vistaray.pipelines.inference.tables import Inference
 from vistaray.pipelines.inputs.columns import MissingColumnError
 from vistaray.pipelines.inputs.likeness import Marks, marks_of
-from vistaray.pipelines.inputs.tables import Reading, Row, table_name
-from vistaray.pipelines.recipes.predictor import Answers, CommonScore, Predictor
+from vistaray.pipelines.inputs.records import Table
+from vistaray.pipelines.inputs.tables import Row, table_name
+from vistaray.pipelines.recipes.bundle import Bundle
+from vistaray.pipelines.recipes.predictor import Answers, CommonScore
 from vistaray.pipelines.registry.models import model_folder
 
 CONFIDENCE = 0.95
@@ -23,8 +23,6 @@ RESAMPLES = 1000  # which leaves 25 beyond each end of the interval
 # A bootstrap knows only the rows that it is given. From a handful that all favour one model, it
 # would conclude that every row does.
 FEWEST_ROWS = 20
-# What MLflow needs of a model, besides the files that `read_bundle` reads.
-SERVING_FILES = ("MLmodel", "code/vistaray/pipelines/inference/serving.py")
 
 
 @dataclass(frozen=True)
@@ -53,13 +51,12 @@ class Verdict:
         )
 
 
-def open_candidate(uri: str, store: str, reading: Reading) -> Predictor:
+def load_candidate(uri: str, store: str) -> Bundle:
     """Refuses a version that could not be loaded or served."""
     with model_folder(uri, store) as folder:
-        for name in SERVING_FILES:
-            if not os.path.isfile(f"{folder}/{name}"):
-                raise InputError(f"{uri} cannot be promoted: its file {name} is missing.")
-        return read_bundle(folder).predictor(best_device(), reading.allow_private_urls)
+        if not os.path.isfile(f"{folder}/MLmodel"):  # which MLflow reads, and `read_bundle` not
+            raise InputError(f"{uri} cannot be promoted: its file MLmodel is missing.")
+        return read_bundle(folder)
 
 
 def _copies(answers: Answers, counted: np.ndarray) -> Ragged:
@@ -86,43 +83,42 @@ def gain_interval(score: CommonScore, copies: Ragged, sign: float) -> tuple[floa
     return low, high
 
 
-def _rows(predictor: Predictor, rival: Predictor, table: Any, reading: Reading) -> list[Row]:
-    """By the model's own column names or, if the table has not those, by its rival's."""
+def _rows(bundle: Bundle, rival: Bundle, table: Table, inference: Inference) -> list[Row]:
+    """By the model's own column names or, if the table lacks those, by its rival's."""
     try:
-        return rows_to_score(predictor.bundle, table, reading, test_only=False)
+        return inference.rows_to_score(bundle, table)
     except MissingColumnError:
-        renamed = replace(predictor.bundle, columns=rival.bundle.columns)
-        return rows_to_score(renamed, table, reading, test_only=False)
+        return inference.rows_to_score(replace(bundle, columns=rival.columns), table)
 
 
 def _truths(rows: Sequence[Row]) -> list[tuple[object, ...]]:
     return [(row.where, row.labels, row.tags) for row in rows]
 
 
-def contest(
-    candidate: Predictor, champion: Predictor, table: Any, reading: Reading, store: str
-) -> Verdict:
+def contest(candidate: Bundle, champion: Bundle, table: Table, inference: Inference) -> Verdict:
     if candidate.config.model != champion.config.model:
         raise InputError(
             f"The candidate is a {candidate.config.model} model and the champion a "
-            f"{champion.config.model} model, so they cannot be compared."
+            f"{champion.config.model} model: different kinds of model cannot be compared."
         )
-    rows = _rows(candidate, champion, table, reading)
-    champions_rows = _rows(champion, candidate, table, reading)
+    name = table_name(table)
+    rows = _rows(candidate, champion, table, inference)
+    champions_rows = _rows(champion, candidate, table, inference)
     if _truths(rows) != _truths(champions_rows):
         raise InputError(
-            f"The two models take their labels or tags from different columns of "
-            f"{table_name(table)}. Name the one to judge by with --column."
+            f"The two models take their labels or tags from different columns of {name}. "
+            "Name the one to judge by with --column."
         )
-    parts = unseen_answers([(candidate, rows), (champion, champions_rows)], reading, store)
+    predictors = [inference.predictor(candidate), inference.predictor(champion)]
+    parts = inference.unseen_answers(predictors, [rows, champions_rows])
     if not parts:
         raise InputError(
-            f"Every row of {table_name(table)}, or one like it, was used to train one of the two "
-            "models. Give new rows."
+            f"Every row of {name}, or one like it, was used to train one of the two models. "
+            "Give new rows."
         )
-    score = candidate.bundle.recipe.common_score([candidate, champion], parts)
+    score = candidate.recipe.common_score(predictors, parts)
     if not score.counted.any():
-        raise InputError(f"No unseen row of {table_name(table)} can be scored by {score.metric}.")
+        raise InputError(f"No unseen row of {name} can be scored by {score.metric}.")
     scores = score.of(np.flatnonzero(score.counted))
     sign = candidate.config.oriented(1, score.metric)
     return Verdict(

@@ -14,7 +14,7 @@ import pytest
 import ray
 
 import vistaray
-from tests.support import client_for, command, folder_of, numbers, read_rows
+from tests.support import QUICK_VISTANET, client_for, command, folder_of, numbers, read_rows
 from vistaray import InputError
 from vistaray.pipelines.inference import distributed, stream
 
@@ -107,9 +107,15 @@ def test_the_command_python_and_ray_data_give_the_same_rows(
     ]
     monkeypatch.setattr(stream, "RAY_ABOVE_ROWS", 10)
     monkeypatch.setattr(distributed, "BLOCK_ROWS", 3)
-    vistaray.predict(
-        vistanet.model_uri, table(rows), output=tmp_path / "out.parquet", storage=store
-    )
+    resources = vistaray.predict(
+        vistanet.model_uri,
+        table(rows),
+        output=tmp_path / "out.parquet",
+        storage=store,
+        cluster_cpus=1,
+        gpus_per_worker=0,
+    ).resources
+    assert resources["predict"] == {"workers": 1, "device": "cpu", "nodes": 1}
     on_ray = pd.read_parquet(tmp_path / "out.parquet")
     assert [*on_ray["id"]] == [row["id"] for row in written]
     for result in (*results, on_ray):
@@ -118,6 +124,40 @@ def test_the_command_python_and_ray_data_give_the_same_rows(
             numbers(written, "probabilities"),
             atol=2e-4,
         )
+
+
+def test_evaluate_gives_the_test_scores_of_a_table_that_training_split(
+    ray_session, reviews, store, table
+):
+    """Its reviews share photos in pairs, and its columns have other names."""
+    rows = read_rows(reviews)
+    rows = [
+        {"body": row["text"], "stars": row["label"], "shots": rows[number // 2]["photos"]}
+        for number, row in enumerate(rows[:160])
+    ]
+    names = {"text": "body", "label": "stars", "photos": "shots"}
+    trained = vistaray.train(
+        "vistanet",
+        rows,
+        column=names,
+        preset="paper",
+        set=QUICK_VISTANET | {"epochs": 1},
+        name="unsplit",
+        storage=store,
+    )
+    assert trained.leaks == {"valid": 0, "test": 0}
+    result = vistaray.evaluate(trained.model_uri, table(rows[::-1]), storage=store)
+    assert result.rows == trained.rows["test"]
+    assert result.left_out == trained.rows["train"] + trained.rows["valid"]
+    expected = {name: trained.metrics["test"][name] for name in result.metrics}
+    assert result.metrics == pytest.approx(expected, abs=1e-3)
+
+    without_photos = [{"text": f"{row['body']}!", "label": row["stars"]} for row in rows]
+    new = [{"text": f"A new review {number}", "label": "positive"} for number in range(300)]
+    grown = vistaray.evaluate(trained.model_uri, without_photos + new, storage=store)
+    assert grown.rows == result.rows + len(new)
+    halves = [vistaray.evaluate(trained.model_uri, rows[n::2], storage=store) for n in (0, 1)]
+    assert sum(half.rows for half in halves) == result.rows
 
 
 def test_dman_writes_a_row_for_an_unreadable_photo_and_no_formulas(

@@ -1,4 +1,5 @@
 import base64
+import io
 import os
 import sys
 from contextlib import contextmanager
@@ -8,6 +9,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import urllib3
+from PIL import Image
 
 import vistaray
 from tests.support import folder_of, free_port, numbers, read_rows, running, wait_for
@@ -40,6 +42,11 @@ def served(uri, store):
 
 def encoded(path):
     return base64.b64encode(Path(path).read_bytes()).decode()
+
+
+def blank(kind, width, height):
+    Image.new("1", (width, height)).save(file := io.BytesIO(), kind)
+    return base64.b64encode(file.getvalue()).decode()
 
 
 def shapes(records):
@@ -98,6 +105,17 @@ def test_vistanet_in_every_request_shape(vistanet, reviews, store):
         assert_refused(post, {"text": "a" * 100_001}, "text")
         assert_refused(post, [{"text": "a"}] * 1001, "limit is 1,000")
 
+        photo = encoded(rows[0]["photos"][0])
+        for shape in shapes([{"text": rows[0]["text"], "photo": photo}]):
+            (answer,) = post(**shape).json()["predictions"]
+            assert answer["probabilities"] == pytest.approx(expected[0]["probabilities"], abs=2e-4)
+        assert_refused(post, {"text": "a", "snaps": [photo]}, "snaps")
+
+        assert_refused(post, {"text": "a", "photos": [blank("PNG", 12_000, 12_000)]}, "megapixels")
+        assert_refused(post, [{"text": "a", "photo": blank("PNG", 4000, 3000)}] * 5, "megapixels")
+        from_phones = [{"text": "a", "photo": blank("JPEG", 8000, 6000)}] * 20
+        assert len(post(json={"inputs": from_phones}).json()["predictions"]) == 20
+
 
 def test_dman_in_every_request_shape(dman, social, store):
     rows = [{key: row[key] for key in ("photo", "tags")} for row in read_rows(social)[:3]]
@@ -107,6 +125,9 @@ def test_dman_in_every_request_shape(dman, social, store):
             answer = post(**shape).json()["predictions"]
             for key in ("tags", "labels"):
                 np.testing.assert_allclose(numbers(answer, key), numbers(expected, key), atol=1e-5)
+        listed = {"photos": [encoded(rows[0]["photo"])], "tags": rows[0]["tags"]}
+        (answer,) = post(json={"dataframe_records": [listed]}).json()["predictions"]
+        assert answer["labels"] == pytest.approx(expected[0]["labels"], abs=2e-4)
         assert_refused(post, rows[0], "photo")
         assert_refused(post, {"photo": "http://127.0.0.1:1/a.jpg"}, "photo")
         assert_refused(post, {"photo": ""}, "photo")
