@@ -105,6 +105,7 @@ def _current_device():
 
 
 def _pin_memory(tensor):
+    _initialise()
     pinned = tensor.clone()
     card.pinned.add(pinned.untyped_storage())
     return pinned
@@ -170,13 +171,21 @@ def _patch_cuda_module():
 
 
 def _patch_threads():
+    """New threads have the card from the start. Ray starts some before torch is imported, and
+    they get it from their first call that concerns the card, or before inference mode."""
     run = threading.Thread._bootstrap_inner
+    enter_inference_mode = torch.inference_mode.__enter__
 
     def run_with_card(thread):
         with _card_in_this_thread() if _is_visible() else nullcontext():
             run(thread)
 
+    def enter_with_card(mode):
+        _find_card()
+        return enter_inference_mode(mode)
+
     threading.Thread._bootstrap_inner = run_with_card
+    torch.inference_mode.__enter__ = enter_with_card
 
 
 def _patch_backward():
