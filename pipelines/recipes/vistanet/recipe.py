@@ -26,7 +26,7 @@ if TYPE_CHECKING:
     from vistaray.models.vistanet.data import Shape
     from vistaray.models.vistanet.task import LabelledReviews
     from vistaray.pipelines.recipes.bundle import Bundle
-    from vistaray.pipelines.recipes.predictor import Answers, Predictor
+    from vistaray.pipelines.recipes.predictor import Answers, CommonScore, Predictor
     from vistaray.pipelines.recipes.prepared import Prepared
     from vistaray.pipelines.runtime.cluster import Cluster
 
@@ -109,6 +109,9 @@ class VistaNetRecipe(Recipe[VistaNetConfig, "LabelledReviews"]):
             "attention_size": half_to_double(config.attention_size),
         }
 
+    def is_light(self, config: VistaNetConfig) -> bool:
+        return config.reader != "tuned"
+
     def variants(
         self, config: VistaNetConfig, prepared: Prepared[LabelledReviews]
     ) -> dict[str, Variant]:
@@ -148,6 +151,13 @@ class VistaNetRecipe(Recipe[VistaNetConfig, "LabelledReviews"]):
         from vistaray.pipelines.recipes.vistanet.page import review_page
 
         return review_page(predictor, parts, title, limit)
+
+    def common_score(
+        self, predictors: Sequence[Predictor], parts: Sequence[Answers]
+    ) -> CommonScore:
+        from vistaray.pipelines.recipes.vistanet.contest import shared_macro_f1
+
+        return shared_macro_f1(predictors, parts)
 
 
 RECIPE = VistaNetRecipe()
