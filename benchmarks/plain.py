@@ -41,15 +41,19 @@ def _pooled(scores: Tensor, real: Tensor, h: Tensor) -> Tensor:
     return torch.softmax(scores.masked_fill(~real, -1e9), -1) @ h
 
 
+def _dense(layer: nn.Linear, x: Tensor) -> Tensor:
+    return F.linear(x, layer.weight, layer.bias)
+
+
 def _score(part: Any, h: Tensor) -> Tensor:
-    return part.context(torch.tanh(F.linear(h, part.project.weight, part.project.bias))).squeeze(-1)
+    return _dense(part.context, torch.tanh(_dense(part.project, h))).squeeze(-1)
 
 
 def vistanet_logits(
     network: Any, words: Tensor, counts: Tensor, photos: Tensor, packed: bool
 ) -> Tensor:
     """Unless `packed`, the backward GRU reads the padding too, as padded code commonly lets it."""
-    reader, head, rate = network.reader, network.heads[0], network.config.dropout
+    reader, head, rate = network.reader, network.heads, network.config.dropout
     there = (counts > 0) if packed else torch.ones_like(counts, dtype=torch.bool)
     lengths, chosen = counts[there], there.to(words.device)
     h = _gru(reader.word_gru, F.embedding(words[chosen], reader.words.weight), lengths, packed)
@@ -58,11 +62,13 @@ def vistanet_logits(
     s[chosen] = _pooled(_score(reader.pool.score, h)[:, None], real[:, None], h)[:, 0]
     h = _gru(reader.sentence_gru, F.dropout(s, rate, network.training), (counts > 0).sum(1), packed)
     part = head.attention
-    p = torch.tanh(F.linear(photos, part.photo.weight, part.photo.bias))[:, :, None]
-    q = torch.tanh(F.linear(h, part.sentence.weight, part.sentence.bias))[:, None]
-    d = _pooled(part.context(p * q + q).squeeze(3), (counts > 0).to(words.device)[:, None], h)
+    p = torch.tanh(_dense(part.photo, photos))[:, :, None]
+    q = torch.tanh(_dense(part.sentence, h))[:, None]
+    d = _pooled(
+        _dense(part.context, p * q + q).squeeze(3), (counts > 0).to(words.device)[:, None], h
+    )
     d = (torch.softmax(_score(part.photo_score, d), 1)[:, None] @ d)[:, 0]
-    return head.output(F.dropout(d, rate, network.training))
+    return _dense(head.output, F.dropout(d, rate, network.training))
 
 
 def vistanet_step(

@@ -73,4 +73,8 @@ class Learner:
         for key, value in tensors.items():
             number, name = key.split(".")
             slots.setdefault(int(number), {})[name] = value
+        name_of = {weight: name for name, weight in self.network.named_parameters()}
+        groups = self.optimizer.param_groups
+        names = [[name_of[weight] for weight in group["params"]] for group in groups]
+        slots = self.task.upgraded_slots(names, slots)
         self.optimizer.load_state_dict(self.optimizer.state_dict() | {"state": slots})

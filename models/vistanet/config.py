@@ -89,6 +89,11 @@ class VistaNetConfig(Config):
     balance: float = within(0.25, ge=0, le=1)
     calibrate: bool = True
 
+    @property
+    def all_heads(self) -> int:
+        """`heads`, and the one that reads n-grams beside frozen encoders."""
+        return self.heads + 1 if self.reader == "frozen" else self.heads
+
     def check(self) -> None:
         if self.glove and self.reader != "words":
             raise InputError("Setting glove is for the GRU over words. Add --preset paper.")

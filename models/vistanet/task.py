@@ -18,6 +18,7 @@ from vistaray.models.vistanet.config import VistaNetConfig
 from vistaray.models.vistanet.data import PHOTOS, Batcher, Reviews, Shape
 from vistaray.models.vistanet.network import VistaNet
 from vistaray.models.vistanet.readers import FrozenReader, WordReader
+from vistaray.models.vistanet.upgrades import Slot, joined_slots
 
 CARD_ROOM = 0.5  # features may take this part of the worker's share of a card
 
@@ -94,6 +95,9 @@ class VistaNetTask(Task):
         sentences_with_term = np.bincount(terms, minlength=self.data.shape.terms)
         idf = 1 + np.log((1 + len(sentences)) / (1 + sentences_with_term))
         reader.grams.idf.copy_(torch.from_numpy(idf))
+
+    def upgraded_slots(self, names: list[list[str]], slots: dict[int, Slot]) -> dict[int, Slot]:
+        return joined_slots(names, slots, self.config.all_heads)
 
     def one_pass(self, rng: np.random.Generator, batch_size: int) -> list[np.ndarray]:
         rows = rng.permutation(self.splits["train"])

@@ -3,6 +3,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
+from torch.nn.functional import gelu
 
 from vistaray.models.devices import CPU
 from vistaray.models.ragged import Ragged
@@ -64,17 +65,23 @@ def weighted(scores, vectors):
     return sum(a * v for a, v in zip(torch.softmax(torch.stack(scores), 0), vectors, strict=True))
 
 
-def score(part, h):
-    return part.context.weight[0] @ torch.tanh(part.project.weight @ h + part.project.bias)
+def dense(layer, head, x):
+    """One head's part of a stacked layer."""
+    product = layer.weight.chunk(layer.layers)[head] @ x
+    return product if layer.bias is None else product + layer.bias.chunk(layer.layers)[head]
 
 
-def literal_attention(part, hs, photos):
+def score(part, head, h):
+    return dense(part.context, head, torch.tanh(dense(part.project, head, h)))[0]
+
+
+def literal_attention(part, head, hs, photos):
     documents = []
     for m in photos:
-        p = torch.tanh(part.photo.weight @ m + part.photo.bias)
-        qs = [torch.tanh(part.sentence.weight @ h + part.sentence.bias) for h in hs]
-        documents.append(weighted([part.context.weight[0] @ (p * q + q) for q in qs], hs))
-    return weighted([score(part.photo_score, d) for d in documents], documents)
+        p = torch.tanh(dense(part.photo, head, m))
+        qs = [torch.tanh(dense(part.sentence, head, h)) for h in hs]
+        documents.append(weighted([dense(part.context, head, p * q + q)[0] for q in qs], hs))
+    return weighted([score(part.photo_score, head, d) for d in documents], documents)
 
 
 def photos_of(data, row):
@@ -82,39 +89,38 @@ def photos_of(data, row):
 
 
 def literal_paper(network, data, row):
-    reader, head, vectors = network.reader, network.heads[0], []
+    reader = network.reader
+    vectors = []
     for sentence in data.sentences[row]:
-        hs = literal_gru(
-            reader.word_gru, [reader.words.weight[word] for word in data.terms[sentence]]
-        )
-        vectors.append(weighted([score(reader.pool.score, h) for h in hs], hs))
+        xs = [reader.words.weight[word] for word in data.terms[sentence]]
+        hs = literal_gru(reader.word_gru, xs)
+        vectors.append(weighted([score(reader.pool.score, 0, h) for h in hs], hs))
     photos = photos_of(data, row)
     slots = photos + [network.mean_photo] * (4 - len(photos))
-    d = literal_attention(head.attention, literal_gru(reader.sentence_gru, vectors), slots)
-    return (head.output.weight @ d + head.output.bias)[None]
+    hs = literal_gru(reader.sentence_gru, vectors)
+    d = literal_attention(network.heads.attention, 0, hs, slots)
+    return dense(network.heads.output, 0, d)[None]
 
 
 def literal_default(network, data, row):
-    reader, photos, gelu, logits = (
-        network.reader,
-        photos_of(data, row),
-        torch.nn.functional.gelu,
-        [],
-    )
+    reader = network.reader
+    heads = network.heads
+    photos = photos_of(data, row)
     views = []
     for sentence in data.sentences[row]:
-        dense = gelu(
-            reader.adapter.project(torch.tensor(data.features["text0"][sentence]).double())
-        )
+        encoded = torch.tensor(data.features["text0"][sentence]).double()
         terms = data.terms[sentence]
         bag = sum(reader.grams.table.weight[term] for term in terms) / len(terms) ** 0.5
-        views.append([*dense.split(4), reader.grams.widen(bag)])
-    for head, hs in zip(network.heads, zip(*views, strict=True), strict=True):
-        d = literal_attention(head.attention, hs, [network.mean_photo, *photos])
-        said = sum((gelu(head.evidence(m)) for m in photos), torch.zeros(4)) / max(len(photos), 1)
-        stars = head.output(torch.cat([d, torch.sigmoid(head.gate(d)) * said]))
+        views.append([*gelu(reader.adapter.project(encoded)).split(4), reader.grams.widen(bag)])
+    logits = []
+    for head, hs in enumerate(zip(*views, strict=True)):
+        d = literal_attention(heads.attention, head, hs, [network.mean_photo, *photos])
+        evidence = [gelu(dense(heads.evidence, head, m)) for m in photos]
+        said = sum(evidence, torch.zeros(4)) / max(len(photos), 1)
+        gate = torch.sigmoid(dense(heads.gate, head, d))
+        stars = dense(heads.output, head, torch.cat([d, gate * said]))
         place = torch.tensor([-2.0, 0, 2])
-        logits.append(stars * place + 10 * head.thresholds - place**2 / 2)
+        logits.append(stars * place + 10 * heads.thresholds.view(5, 3)[head] - place**2 / 2)
     return torch.stack(logits)
 
 
@@ -122,7 +128,9 @@ def literal_default(network, data, row):
     ("config", "literal"),
     [(PAPER_CONFIG, literal_paper), (VistaNetConfig(**SMALL), literal_default)],
 )
-def test_outputs_and_gradients_follow_the_equations(data, config, literal):
+@pytest.mark.parametrize("eager", ["0", "1"])
+def test_outputs_and_gradients_follow_the_equations(data, config, literal, eager, monkeypatch):
+    monkeypatch.setenv("VISTARAY_EAGER", eager)
     network = randomised(config)
     fast, slow = (
         network(batch_of(data, ROWS)),

@@ -1,7 +1,7 @@
 """Predicting with VistaNet, and reading off what it attended to."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -9,18 +9,23 @@ import numpy as np
 import pyarrow as pa
 import torch
 
+from vistaray.models.encoders.frozen import WeightsUnset
 from vistaray.models.encoders.specs import SENTENCES, WHOLE
-from vistaray.models.encoders.text import TextEncoder, Tokens
+from vistaray.models.encoders.text import TextEncoder
 from vistaray.models.metrics import Scores
 from vistaray.models.ragged import Ragged
-from vistaray.models.vistanet.data import Batch, Batcher, Reviews
+from vistaray.models.vistanet.data import Batch, Batcher
+from vistaray.models.vistanet.heads import Verdict
 from vistaray.models.vistanet.network import VistaNet
 from vistaray.models.vistanet.task import review_scores
-from vistaray.pipelines.inputs import splits, targets
+from vistaray.pipelines.inputs import targets
 from vistaray.pipelines.inputs.tables import Row
 from vistaray.pipelines.recipes.bundle import Bundle
 from vistaray.pipelines.recipes.predictor import Answers, Loaded, Photos, Predictor
+from vistaray.pipelines.recipes.vistanet.assembly import Assembler
 from vistaray.pipelines.recipes.vistanet.sentences import Sentences
+
+LEAST_SLOT_WEIGHT = 1e-9  # so that a slot with no weight still shows what it points at
 
 
 @dataclass
@@ -43,76 +48,75 @@ class ReviewPredictor(Predictor):
 
     def __init__(self, bundle: Bundle, device: torch.device, allow_private: bool) -> None:
         super().__init__(bundle, device, allow_private, [WHOLE])
-        self.numbers = {term: number for number, term in enumerate(bundle.vocabulary)}
-        self.tokens = (
-            Tokens(bundle.text_encoders[0].spec) if self.config.reader == "tuned" else None
-        )
+        self.assembler = Assembler(self.config, bundle.vocabulary, bundle.text_encoders)
 
     @cached_property
     def network(self) -> VistaNet:
-        return self._ready(VistaNet(self.config, self.shape))
+        with WeightsUnset():
+            network = VistaNet(self.config, self.shape)
+        return self._ready(network)
 
     @cached_property
     def text_encoders(self) -> list[TextEncoder]:
         frozen = self.bundle.text_encoders if self.config.reader == "frozen" else []
         return [TextEncoder(encoder, self.device) for encoder in frozen]
 
-    def _batch(
-        self, rows: Sequence[Row], loaded: Loaded | None = None
-    ) -> tuple[Batch, Sentences, Photos]:
-        photos = self._encode(rows, loaded)
-        sentences = Sentences.of([row.text for row in rows], self.config)
-        features = {
-            f"text{n}": encode(sentences.distinct)[SENTENCES]
-            for n, encode in enumerate(self.text_encoders)
-        }
-        if photos.features:
-            features["photos"] = photos.features[WHOLE]
-        lists = Ragged.of(
-            [photos.places[p] for p in self.photos_of(r) if p in photos.places] for r in rows
+    def _batch(self, rows: Sequence[Row], sentences: Sentences, photos: Photos) -> Batch:
+        def photo_features(keys: list[str]) -> np.ndarray:
+            places = {key: photos.places[photo] for photo, key in photos.keys.items()}
+            return photos.features[WHOLE][[places[key] for key in keys]]
+
+        def sentence_features(texts: list[str]) -> list[np.ndarray]:
+            return [encode(texts)[SENTENCES] for encode in self.text_encoders]
+
+        reviews, features = self.assembler(
+            rows, sentences, photos.keys, photo_features, sentence_features
         )
-        reviews = Reviews(
-            sentences.of_review, sentences.terms(self.numbers, self.tokens), lists, features
-        )
-        return Batcher(reviews, self.device)(np.arange(len(rows))), sentences, photos
+        batcher = Batcher(replace(reviews, features=features), self.device)
+        return batcher(np.arange(len(rows)))
 
     def _answers(self, rows: Sequence[Row], logits: torch.Tensor, photos: Photos) -> Answers:
         arrays = {"probabilities": self.network.probabilities(logits).cpu().numpy()}
-        return Answers(
-            rows, arrays | {"identity": splits.identities(rows, photos.keys)}, photos.problems
-        )
+        return Answers(rows, arrays, photos.problems, photos.keys)
 
     @torch.no_grad()
     def answer(self, rows: Sequence[Row], loaded: Loaded | None = None) -> Answers:
-        batch, _, photos = self._batch(rows, loaded)
-        return self._answers(rows, self.network(batch), photos)
+        photos = self._encode(rows, loaded)
+        sentences = Sentences.of([row.text for row in rows], self.config)
+        return self._answers(rows, self.network(self._batch(rows, sentences, photos)), photos)
 
     @torch.no_grad()
     def explain(self, rows: Sequence[Row]) -> tuple[Answers, list[Attention]]:
-        """The heads' attention, each counting as much as it does in the prediction."""
-        batch, sentences, photos = self._batch(rows)
-        verdicts, alpha = self.network.read(batch)
-        shares = (self.network.head_weights / self.network.head_weights.sum()).tolist()
-        joint = sum(
-            w * v.beta * v.gamma[batch.review_of_sentence]
-            for w, v in zip(shares, verdicts, strict=True)
-        )
-        plain = sum(w * v.beta for w, v in zip(shares, verdicts, strict=True))
-        weights = torch.as_tensor(joint + 1e-9 * plain).double().cpu().numpy()  # [S, J]
+        photos = self._encode(rows)
+        sentences = Sentences.of([row.text for row in rows], self.config)
+        batch = self._batch(rows, sentences, photos)
+        verdict, alpha = self.network.read(batch)
+        weights = self._weights_by_slot(verdict, batch)
         word_weights = None
         if alpha is not None and self.config.attention != "none":
             word_weights = Ragged(batch.term_lists.offsets, alpha.cpu().numpy())
+
         attention = []
         for number, row in enumerate(rows):
             span = range(*batch.sentence_lists.offsets[number : number + 2])
-            texts = [sentences.distinct[place] for place in batch.sentence_lists[number]]
-            shown = [photo for photo in self.photos_of(row) if photo in photos.places]
-            mine = weights[span, : len(shown) + 1].T
-            words = [word_weights[at] for at in span] if word_weights else None
+            shown = self.assembler.readable_photos(row, photos.keys)
+            joint = weights[span, : len(shown) + 1].T  # [views, sentences], summing to 1
             attention.append(
-                Attention(texts, shown, mine.sum(1), mine / mine.sum(1, keepdims=True), words)
+                Attention(
+                    sentences=[sentences.distinct[at] for at in batch.sentence_lists[number]],
+                    photos=shown,
+                    views=joint.sum(1),
+                    by_view=joint / joint.sum(1, keepdims=True),
+                    words=[word_weights[at] for at in span] if word_weights else None,
+                )
             )
-        return self._answers(rows, torch.stack([v.logits for v in verdicts], 1), photos), attention
+        return self._answers(rows, verdict.logits, photos), attention
+
+    def _weights_by_slot(self, verdict: Verdict, batch: Batch) -> np.ndarray:
+        """[sentences, slots]. Each head counts as much as it does in the prediction."""
+        shares = self.network.head_weights / self.network.head_weights.sum()
+        gamma = verdict.gamma[batch.review_of_sentence] + LEAST_SLOT_WEIGHT
+        return ((verdict.beta * gamma) @ shares).double().cpu().numpy()
 
     def records(self, answers: Answers) -> list[dict[str, Any]]:
         classes = self.shape.classes
