@@ -8,7 +8,7 @@ from benchmarks.harness import Setting
 
 NAMES = (
     *("extraction", "vistanet_epoch", "dman_epoch", "sweep", "prediction", "fast", "latency"),
-    *("search", "scale", "large", "accuracy", "explanations"),
+    *("kernels", "allocator", "search", "scale", "large", "accuracy", "explanations"),
 )
 
 if __name__ == "__main__":

@@ -8,12 +8,14 @@ from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor, wait
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import psutil
 
 VISTARAY = [sys.executable, "-m", "vistaray"]
+SECONDS_BETWEEN_SAMPLES = 4  # of memory; a sample takes CPU time from a side that uses every core
 
 
 @dataclass(frozen=True)
@@ -25,14 +27,14 @@ class Setting:
         return next((self.data / name).glob("*.jsonl"))
 
     def rows(self, name: str) -> list[dict[str, Any]]:
+        """With whole paths for their photos."""
+        folder = self.data / name
         rows = [json.loads(line) for line in self.table(name).read_text().splitlines()]
         for row in rows:
-            row |= (
-                {"photos": [str(self.data / name / path) for path in row["photos"]]}
-                if "photos" in row
-                else {}
-            )
-            row |= {"photo": str(self.data / name / row["photo"])} if "photo" in row else {}
+            if "photos" in row:
+                row["photos"] = [str(folder / path) for path in row["photos"]]
+            if "photo" in row:
+                row["photo"] = str(folder / row["photo"])
         return rows
 
     def options(self, name: str) -> dict[str, Any]:
@@ -68,24 +70,30 @@ class Side:
     private_gb: float  # of its largest process, less mapped files
 
 
-def _quietly(work: Callable[..., Any], *args: Any) -> Any:
-    from vistaray.pipelines.runtime.process import as_guest
+def _run_side(work: Callable[..., Any], args: tuple[Any, ...], as_caller: bool) -> Any:
+    from vistaray.pipelines.runtime.process import as_guest, own_process
 
-    with as_guest():
+    if not as_caller:
+        own_process()
+    with as_guest():  # keeps the libraries quiet
         return work(*args)
 
 
-def side(work: Callable[..., Any], *args: Any) -> Side:
-    peak = private = 0
+def side(work: Callable[..., Any], *args: Any, as_caller: bool = False) -> Side:
+    """Run `work` in a fresh process. That is tuned as the command's is, or with `as_caller` left
+    as that of a program which calls the Python API."""
+    peak = 0
+    private = 0
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        future = pool.submit(_quietly, work, *args)
+        future = pool.submit(_run_side, work, args, as_caller)
         while not future.done():
-            wait([future], timeout=4)  # a sample takes CPU time from a side that uses every core
+            wait([future], timeout=SECONDS_BETWEEN_SAMPLES)
             total = 0
             for child in psutil.Process().children(recursive=True):
                 with suppress(psutil.Error):
                     memory = child.memory_full_info()
-                    total, private = total + memory.pss, max(private, memory.rss - memory.shared)
+                    total += memory.pss
+                    private = max(private, memory.rss - memory.shared)
             peak = max(peak, total)
         return Side(future.result(), peak / 1e9, private / 1e9)
 
@@ -97,11 +105,9 @@ def timed(work: Callable[[], Any]) -> tuple[float, Any]:
 
 
 def median_ms(work: Callable[[Any], Any], inputs: list[Any]) -> float:
-    work(inputs[0])
-    return (
-        1000
-        * sorted(timed(lambda given=given: work(given))[0] for given in inputs)[len(inputs) // 2]
-    )
+    work(inputs[0])  # the first call pays for set-up
+    seconds = sorted(timed(partial(work, given))[0] for given in inputs)
+    return 1000 * seconds[len(seconds) // 2]
 
 
 def agree(condition: Any, what: str) -> None:
@@ -111,7 +117,8 @@ def agree(condition: Any, what: str) -> None:
 
 def ratio(title: str, ours: Side, plain: Side, target: float) -> None:
     """Each side's value starts with its seconds."""
-    mine, theirs = ours.value[0], plain.value[0]
+    mine = ours.value[0]
+    theirs = plain.value[0]
     print(
         f"{title}: {mine:.2f} s against {theirs:.2f} s, {theirs / mine:.2f}x (target {target}x); "
         f"peak {ours.peak_gb:.1f} GB against {plain.peak_gb:.1f} GB",

@@ -22,10 +22,10 @@ def ready_for_inference(module: nn.Module, device: torch.device, dtype: torch.dt
         return
     fuse_layers(module, dtype)  # first, so that it combines weights before they are rounded
     module.to(dtype)
-    _swap_layers(module)
+    swap_layers(module)
 
 
-def _swap_layers(module: nn.Module) -> None:
+def swap_layers(module: nn.Module) -> None:
     for name, child in module.named_children():
         if type(child) is nn.Linear:
             setattr(module, name, FrozenLinear(child))
@@ -34,4 +34,4 @@ def _swap_layers(module: nn.Module) -> None:
         elif isinstance(child, nn.Conv2d) and FrozenDenseConv.suits(child):
             setattr(module, name, FrozenDenseConv(child))
         else:
-            _swap_layers(child)
+            swap_layers(child)
