@@ -123,7 +123,7 @@ def train(
     from vistaray.pipelines.training.publishing import publish
 
     with Job(request, watch, "train") as job:
-        plan = job.plan(request.config, "train", test=True)
+        plan = job.plan(job.request.config, "train", test=True)
         with watch.stage("train"):
             trained = job.train(plan, job.run)
         facts = publish(job, plan, trained)

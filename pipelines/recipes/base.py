@@ -99,9 +99,6 @@ class Recipe(ABC, Generic[ConfigT, DataT]):
         """Whether one run leaves most of a card idle, so that several should share it."""
         return True
 
-    def check_metric(self, metric: str, data: DataT) -> None:
-        """Refuse a score that this table cannot give."""
-
     def usable_metric(self, metric: str, data: DataT) -> str:
         """The score to select by when `metric` is asked for. Refuses one that this table cannot
         give."""

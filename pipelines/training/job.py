@@ -1,19 +1,14 @@
 """One command's work on one table: its data, its folder in the store and its MLflow run."""
 
 import dataclasses
-import json
-import socket
 import tempfile
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from itertools import count
-from pathlib import Path
 from typing import Any
-
-from filelock import FileLock, Timeout
 
 from vistaray.models.config import Config
 from vistaray.pipelines import storage
+from vistaray.pipelines.inputs.settings import build_config
 from vistaray.pipelines.inputs.tables import table_name
 from vistaray.pipelines.recipes.prepared import Prepared
 from vistaray.pipelines.recipes.request import Request
@@ -22,11 +17,11 @@ from vistaray.pipelines.runtime.capacity import Capacity, Share
 from vistaray.pipelines.runtime.cluster import Cluster
 from vistaray.pipelines.runtime.console import Bar, Stopwatch, note
 from vistaray.pipelines.runtime.release import code_version
-from vistaray.pipelines.storage.claims import TakenError, claimed
-from vistaray.pipelines.storage.scratch import staging_folder, unstage
-from vistaray.pipelines.training import checkpoints
+from vistaray.pipelines.storage.scratch import unstage
 from vistaray.pipelines.training.launch import launch
 from vistaray.pipelines.training.loop import Progress
+from vistaray.pipelines.training.released_runs import released_runs
+from vistaray.pipelines.training.resuming import claimed_folder, job_key, record_code_version
 from vistaray.pipelines.training.worker import Plan, Trained, succeeded
 
 # A light run keeps a card busy for about a quarter of the time.
@@ -62,22 +57,39 @@ class Job(ExitStack):
             self.cluster.later = self._all_workers()
             self.tracker = Tracker(request.store)
             self.tracker.check()
-        self.prepared = self.prepare(request.config)
+        key = self._adopt_released_run() or self._prepare_as_asked()
         self.data = self.shipped(self.prepared)
+        self.run_folder = stack.enter_context(claimed_folder(request.store, key))
+        self.key = self.run_folder.key
+        self.folder = self.run_folder.path
+        self.rendezvous = None
+        if self.cluster.private:
+            self.rendezvous = stack.enter_context(tempfile.TemporaryDirectory())
+        stack.callback(self._unstage)
+        self.run = stack.enter_context(self._tracked())
         with watch.stage("start"):
             shares = self._all_workers()
             self.cluster.grow(shares, least=shares[: request.workers])
 
-        described = json.dumps(
-            [checkpoints.FORMAT, request.name, dataclasses.asdict(request.config), *self.purpose]
-        )
-        self.key = self._claim(storage.digest(described, self.prepared.identity)[:16], stack)
-        self.folder = f"{request.store}/runs/{self.key}"
-        self.rendezvous = (
-            stack.enter_context(tempfile.TemporaryDirectory()) if self.cluster.private else None
-        )
-        stack.callback(self._unstage)
-        self.run = stack.enter_context(self._tracked())
+    def _prepare_as_asked(self) -> str:
+        """Returns the job's key."""
+        config = self.request.config
+        self.prepared = self.prepare(config)
+        return job_key(self.request.name, dataclasses.asdict(config), self.purpose, self.prepared)
+
+    def _adopt_released_run(self) -> str | None:
+        """If 0.1.0 left this very job unfinished, take its settings, and return its key."""
+        if self.request.fresh or self.purpose != ("train",):
+            return None
+        for key, settings in released_runs(self.request, self.tracker):
+            config = build_config(self.recipe.config_type, self.recipe.upgraded_settings(settings))
+            request = dataclasses.replace(self.request, config=config)
+            examples = request.read(in_table_order=True)
+            prepared = self.recipe.prepare(request, examples, self.cluster, self.watch)
+            if job_key(request.name, settings, self.purpose, prepared) == key:
+                self.request, self.examples, self.prepared = request, examples, prepared
+                return key
+        return None
 
     @property
     def capacity(self) -> Capacity:
@@ -113,21 +125,6 @@ class Job(ExitStack):
 
         return ray.put((prepared.data, prepared.features))
 
-    def _claim(self, key: str, stack: ExitStack) -> str:
-        """While the very same job is running, here or elsewhere, this one takes another folder."""
-        for copy in count():
-            name = f"{key}-{copy}" if copy else key
-            with suppress(Timeout, TakenError), ExitStack() as held:
-                # The lock ends with its process, so a job that was killed here resumes at once.
-                lock = FileLock(f"{staging_folder(name)}.lock", timeout=0)
-                held.enter_context(lock)
-                held.callback(Path(lock.lock_file).unlink, missing_ok=True)
-                here = f"{socket.gethostname()}:{lock.lock_file}"
-                held.enter_context(claimed(f"{self.request.store}/runs/{name}.claim", here))
-                stack.push(held.pop_all())
-                return name
-        raise AssertionError
-
     def _unstage(self) -> None:
         unstage(self.key)
         if not self.cluster.local:
@@ -136,8 +133,10 @@ class Job(ExitStack):
 
     @contextmanager
     def _tracked(self) -> Iterator[Run]:
-        request, marker = self.request, f"{self.folder}/run.json"
-        earlier = storage.read_json(marker)
+        request = self.request
+        if request.fresh:
+            self.run_folder.start_over(self.tracker)
+        earlier = self.run_folder.run_id()
         if earlier:
             note(f"Resuming from {self.folder}.")
         tags = {
@@ -148,9 +147,10 @@ class Job(ExitStack):
             "code_version": code_version(),
         }
         params = dataclasses.asdict(request.config) | {"workers": request.workers}
-        run = self.tracker.start(request.name, params, tags, earlier and earlier["run_id"])
-        storage.write_json(marker, {"run_id": run.id})
+        run = self.tracker.start(request.name, params, tags, earlier)
+        self.run_folder.remember(run)
         with run.watched():
+            self.code_version = record_code_version(run) if earlier else code_version()
             yield run
         storage.remove(self.folder)
 

@@ -13,9 +13,9 @@ from vistaray.pipelines.inputs.settings import as_yaml
 from vistaray.pipelines.recipes.bundle import Bundle
 from vistaray.pipelines.registry import models
 from vistaray.pipelines.registry.tracking import TrackingError
-from vistaray.pipelines.runtime.release import code_version
 from vistaray.pipelines.training import checkpoints
 from vistaray.pipelines.training.job import Job
+from vistaray.pipelines.training.resuming import KEPT_MODEL
 from vistaray.pipelines.training.worker import Plan, Trained
 
 EXPLAINED_ROWS = 12
@@ -38,7 +38,7 @@ def _version_tags(job: Job, plan: Plan, trained: Trained) -> dict[str, str]:
     tags = {
         "config": json.dumps(dataclasses.asdict(plan.config)),
         "data_fingerprint": job.prepared.fingerprint,
-        "code_version": code_version(),
+        "code_version": job.code_version,
     }
     for split, scores in trained.scores.items():
         tags |= {f"{split}_{name}": str(value) for name, value in scores.items() if "/" not in name}
@@ -67,9 +67,9 @@ def publish(job: Job, plan: Plan, trained: Trained) -> dict[str, Any]:
             run.log_folder(logged)
             number, alias = models.register(run, model, name, _version_tags(job, plan, trained))
         except TrackingError as error:
-            storage.copy_folder(model, f"{job.folder}/model")
+            storage.copy_folder(model, f"{job.folder}/{KEPT_MODEL}")
             raise TrackingError(
-                f"{error}\nThe trained model is safe in {job.folder}/model. Run the same command "
+                f"{error}\nThe trained model is safe in {job.folder}/{KEPT_MODEL}. Run the same command "
                 "once MLflow is back, to register it without training again."
             ) from None
     return job.prepared.report | {
