@@ -2,7 +2,7 @@ PYTHON ?= python3.11
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: install demo test lint bench
+.PHONY: install demo test test-fast lint bench
 
 install: $(VENV)/.installed
 
@@ -16,6 +16,10 @@ demo: install
 
 test: install
 	$(BIN)/pytest
+
+# What needs no Ray.
+test-fast: install
+	$(BIN)/pytest tests/models tests/pipelines -m 'not slow'
 
 lint: install
 	$(BIN)/ruff check .

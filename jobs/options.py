@@ -111,8 +111,12 @@ def verb(job: Callable[P, R]) -> Callable[P, R]:
 
 
 def store_of(options: StorageOptions, written: bool = False) -> str:
+    from vistaray.pipelines.registry.database import follow_move
+
     given = options.get("storage", DEFAULT_STORAGE)
-    return output_path(given, "--storage") if written else absolute(given)
+    store = output_path(given, "--storage") if written else absolute(given)
+    follow_move(store)
+    return store
 
 
 def reading_of(options: TableOptions) -> "Reading":

@@ -67,26 +67,26 @@ class DryRun(Result):
 
 
 def next_commands(request: "Request", uri: str) -> list[str]:
+    """What to try with a new model. It remembers the columns' names, so they are not repeated."""
+    from vistaray.pipelines.registry.database import sqlite_uri
+
     table = os.fspath(request.table) if isinstance(request.table, str | os.PathLike) else "TABLE"
-    rest = [
-        part for pair in request.reading.columns.items() for part in ("--column", "=".join(pair))
-    ]
-    rest += ["--encoding", request.reading.encoding] if request.reading.encoding else []
-    rest += (
-        ["--storage", request.store] if request.store != os.path.abspath(DEFAULT_STORAGE) else []
-    )
+    options = []
+    if request.reading.encoding:
+        options += ["--encoding", request.reading.encoding]
+    if request.store != os.path.abspath(DEFAULT_STORAGE):
+        options += ["--storage", request.store]
     outputs = {"predict": "predictions.jsonl", "explain": "explanations.html"}
-    outputs |= {"index": "photo-index"} if request.recipe.can_index else {}
+    if request.recipe.can_index:
+        outputs["index"] = "photo-index"
     commands = [
-        shlex.join(["vistaray", job, uri, table, "--output", to, *rest])
-        for job, to in outputs.items()
+        ["vistaray", job, uri, table, "--output", output, *options]
+        for job, output in outputs.items()
     ]
-    if os.environ.get("MLFLOW_TRACKING_URI") or request.store.startswith("s3://"):
-        return commands
-    return [
-        *commands,
-        shlex.join(["mlflow", "ui", "--backend-store-uri", f"sqlite:///{request.store}/mlflow.db"]),
-    ]
+    if not os.environ.get("MLFLOW_TRACKING_URI") and not request.store.startswith("s3://"):
+        database = sqlite_uri(f"{request.store}/mlflow.db")
+        commands.append(["mlflow", "ui", "--backend-store-uri", database])
+    return [shlex.join(command) for command in commands]
 
 
 @overload

@@ -1,4 +1,4 @@
-"""Real Ray, MLflow and S3, and two small trained models, shared by all the tests."""
+"""A real S3 server and small synthetic tables, shared by all the tests."""
 
 import os
 import sys
@@ -9,11 +9,9 @@ import boto3
 import pytest
 from hypothesis import settings
 
-import vistaray
 from tests.released.archive import ARCHIVE
-from tests.support import LIGHT, free_port, running, wait_for, write_rows
+from tests.support import free_port, running, wait_for, write_rows
 from vistaray.pipelines.inputs import synthetic
-from vistaray.pipelines.runtime.cluster import Cluster
 from vistaray.pipelines.runtime.process import SWITCHES
 
 for name in [*os.environ]:
@@ -53,13 +51,6 @@ def bucket(s3_server):
 
 
 @pytest.fixture(scope="session")
-def ray_session():
-    with Cluster() as cluster:
-        cluster.start()
-        yield cluster
-
-
-@pytest.fixture(scope="session")
 def store(tmp_path_factory):
     return str(tmp_path_factory.mktemp("store"))
 
@@ -73,18 +64,6 @@ def reviews(tmp_path_factory):
 @pytest.fixture(scope="session")
 def social(tmp_path_factory):
     return synthetic.social_photos(tmp_path_factory.mktemp("social"), 183)
-
-
-@pytest.fixture(scope="session")
-def vistanet(ray_session, reviews, store):
-    return vistaray.train("vistanet", reviews, set=LIGHT | {"heads": 2}, storage=store)
-
-
-@pytest.fixture(scope="session")
-def dman(ray_session, social, store):
-    return vistaray.train(
-        "dman", social, link_by="owner", set=LIGHT | {"min_steps": 100}, storage=store
-    )
 
 
 @pytest.fixture

@@ -14,10 +14,9 @@ from pathlib import Path
 import numpy as np
 import psutil
 import urllib3
-from mlflow import MlflowClient
 from safetensors.numpy import load_file
 
-from vistaray.pipelines.registry.models import model_folder
+from vistaray.pipelines.registry.database import sqlite_uri
 
 ROOT = Path(__file__).parent.parent
 LIGHT = {"backbone": "mobilenetv3_small_100.lamb_in1k", "image_size": 96}
@@ -109,10 +108,15 @@ def write_rows(path, rows):
 
 
 def client_for(store):
-    return MlflowClient(f"sqlite:///{store}/mlflow.db", f"sqlite:///{store}/mlflow.db")
+    from mlflow import MlflowClient
+
+    uri = sqlite_uri(f"{store}/mlflow.db")
+    return MlflowClient(uri, uri)
 
 
 def folder_of(uri, store):
+    from vistaray.pipelines.registry.models import model_folder
+
     with model_folder(uri, str(store)) as folder:
         return folder
 

@@ -147,7 +147,11 @@ def encode_photos(
         leave_jpegs = gpu_decoding.gpus_win(cluster, todo, backbone, private)
         feed = partial(_read, Decoder.of(backbone.spec, outputs), held, private, leave_jpegs)
         chunks = _chunks(size, address=todo, stamp=[stamps[address] for address in todo])
-        with Bar("Encoding photos", len(todo), "photos") as bar:
+        # What an actor says about an outage would not be shown.
+        with (
+            storage.announcing_outages(todo[0]),
+            Bar("Encoding photos", len(todo), "photos") as bar,
+        ):
             for done in run(cluster, chunks, partial(_photo_step, backbone, outputs, store), feed):
                 rows = done.to_pylist()
                 failures.add([(row["address"], row["error"]) for row in rows if row["error"]])

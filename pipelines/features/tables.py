@@ -1,7 +1,6 @@
 """Encoding a table's photos on their own, with the outputs that its model will ask for."""
 
 from collections.abc import Sequence
-from typing import Any
 
 from vistaray.models.config import NO_BACKBONE, Config
 from vistaray.models.encoders.frozen import Frozen
@@ -11,11 +10,12 @@ from vistaray.models.errors import InputError
 from vistaray.pipelines import storage
 from vistaray.pipelines.features.extraction import encode_photos
 from vistaray.pipelines.inputs import photos
-from vistaray.pipelines.inputs.records import Columns
+from vistaray.pipelines.inputs.records import Table
 from vistaray.pipelines.inputs.tables import Reading, stream_rows, table_name
 from vistaray.pipelines.runtime.capacity import Compute
 from vistaray.pipelines.runtime.cluster import Cluster
 from vistaray.pipelines.runtime.console import Stopwatch
+from vistaray.pipelines.storage.running import in_use
 
 
 def choose_backbone(
@@ -43,15 +43,13 @@ def choose_backbone(
 
 
 def extract_table(
-    table: Any, config: Config, store: str, reading: Reading, compute: Compute, watch: Stopwatch
+    table: Table, config: Config, store: str, reading: Reading, compute: Compute, watch: Stopwatch
 ) -> dict[str, int]:
     with watch.stage("read"):
-        role = "photo" if "photo" in reading.columns else "photos"
         addresses: list[str] = []
         tagged = worded = False
-        for row in stream_rows(
-            table, Columns((role,), ("tags", "text"), reading.columns), reading.encoding
-        ):
+        columns = reading.roles(["photos"], ["tags", "text"])
+        for row in stream_rows(table, columns, reading.encoding):
             addresses += row.photos
             tagged, worded = tagged or bool(row.tags), worded or bool(row.text)
     if not addresses:
@@ -61,6 +59,6 @@ def extract_table(
     outputs = [WHOLE] if worded and not tagged else [REGIONS, WHOLE]
     with watch.stage("load"):
         backbone = choose_backbone(config, addresses, outputs[0], reading)
-    with Cluster(store, compute, watch) as cluster, watch.stage("extract"):
+    with in_use(store), Cluster(store, compute, watch) as cluster, watch.stage("extract"):
         outputs = [output for output in outputs if output in backbone.spec.shapes]
         return encode_photos(addresses, backbone, outputs, store, cluster, reading).counts

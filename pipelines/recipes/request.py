@@ -3,10 +3,11 @@
 import re
 from dataclasses import dataclass, field
 from operator import attrgetter
-from typing import Any, Generic
+from typing import Generic
 
 from vistaray.models.errors import InputError
 from vistaray.models.ragged import Ragged
+from vistaray.pipelines.inputs.records import Table
 from vistaray.pipelines.inputs.tables import Reading, Row, read_rows
 from vistaray.pipelines.recipes import recipe_named
 from vistaray.pipelines.recipes.base import ConfigT, Recipe
@@ -23,12 +24,12 @@ class Examples:
 
 @dataclass(frozen=True)
 class Request(Generic[ConfigT]):
-    table: Any
+    table: Table
     config: ConfigT
     reading: Reading
     store: str
     name: str
-    links: Any = None
+    links: Table | None = None
     link_by: str | None = None
     compute: Compute = field(default_factory=Compute)
     fresh: bool = False

@@ -53,7 +53,7 @@ class Compute:
 
     def implied(self) -> "Node":
         """The least that the cluster must be able to start, if these options make sense."""
-        if self == Compute():
+        if self in (Compute(), Compute(gpus_per_worker=0)):
             return Node(0, 0)
         workers = self.workers_per_run * (self.runs or 1)
         gpus = self.cluster_gpus

@@ -17,6 +17,7 @@ from vistaray.pipelines.runtime.capacity import Capacity, Share
 from vistaray.pipelines.runtime.cluster import Cluster
 from vistaray.pipelines.runtime.console import Bar, Stopwatch, note
 from vistaray.pipelines.runtime.release import code_version
+from vistaray.pipelines.storage.running import in_use
 from vistaray.pipelines.storage.scratch import unstage
 from vistaray.pipelines.training.launch import launch
 from vistaray.pipelines.training.loop import Progress
@@ -52,6 +53,7 @@ class Job(ExitStack):
         with watch.stage("read"):
             self.examples = request.read()
         storage.check_writable(request.store)
+        stack.enter_context(in_use(request.store))
         self.cluster = stack.enter_context(Cluster(request.store, request.compute, watch))
         with watch.stage("start"):
             self.cluster.later = self._all_workers()
@@ -152,6 +154,7 @@ class Job(ExitStack):
         with run.watched():
             self.code_version = record_code_version(run) if earlier else code_version()
             yield run
+        self.run_folder.claim.check()
         storage.remove(self.folder)
 
     def plan(
@@ -175,7 +178,9 @@ class Job(ExitStack):
         with Bar("Training", 1, "steps") as bar:
 
             def show(progress: Progress) -> None:
-                history, metric, detail = progress["history"], plan.config.metric, ""
+                self.run_folder.claim.check()
+                history, metric = progress["history"], plan.config.metric
+                detail = ""
                 if history:
                     detail = f"epoch {len(history)}, valid {metric} {history[-1][metric]:.3f}"
                 bar.total = progress["steps"]

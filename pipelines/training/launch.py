@@ -67,6 +67,7 @@ def _on_ray_train(
     if plan.share.gpus or workers == 1:
         rendezvous = None
     over_tcp = workers > 1 and not rendezvous
+    filesystem, folder = storage.arrow_filesystem(plan.folder)
     trainer = ray_private.trainer_class(sets_up_torch=over_tcp)(
         _train_worker,
         train_loop_config={"plan": plan, "rendezvous": rendezvous},
@@ -77,7 +78,8 @@ def _on_ray_train(
         ),
         run_config=ray.train.RunConfig(
             name="ray",
-            storage_path=plan.folder,
+            storage_filesystem=filesystem,
+            storage_path=folder,
             failure_config=ray.train.FailureConfig(max_failures=restarts),
             callbacks=[Forward(queue)],  # type: ignore[list-item]
         ),

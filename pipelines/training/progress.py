@@ -2,7 +2,7 @@
 
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from typing import Any
 
 import ray
@@ -11,7 +11,7 @@ from ray.util.queue import Empty, Queue
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from vistaray.pipelines.runtime.console import note
-from vistaray.pipelines.training.loop import OnProgress
+from vistaray.pipelines.training.loop import OnProgress, Progress
 
 SILENCE_SECONDS = 90  # before the user is told what the run may be waiting for
 
@@ -36,23 +36,21 @@ def on_this_node() -> dict[str, Any]:
 
 @contextmanager
 def following(on_progress: OnProgress, waiting_for: str) -> Iterator[Queue]:
-    """A queue whose items are passed to `on_progress`, all of them by the end of the block."""
+    """A queue whose items are passed to `on_progress`, all of them by the end of the block. If
+    that raises, the queue ends, so the run fails at its next report and the block raises it."""
     queue = Queue(actor_options=on_this_node())
+    actor: Any = queue.actor
+    errors: list[Exception] = []
 
     def follow() -> None:
-        with suppress(ray.exceptions.RayError):  # the block has failed, and ended the queue
-            while True:
-                try:
-                    progress = queue.get(timeout=SILENCE_SECONDS)
-                except Empty:
-                    note(
-                        f"No word from {waiting_for} for {SILENCE_SECONDS} s. They may be waiting "
-                        "for nodes (see `ray status`), copying features or scoring."
-                    )
-                    continue
-                if progress is None:
-                    return
+        try:
+            for progress in _items(queue, waiting_for):
                 on_progress(progress)
+        except ray.exceptions.RayError:  # the block has failed, and ended the queue
+            pass
+        except Exception as error:
+            errors.append(error)
+            ray.kill(actor)
 
     thread = threading.Thread(target=follow, daemon=True)
     thread.start()
@@ -61,4 +59,22 @@ def following(on_progress: OnProgress, waiting_for: str) -> Iterator[Queue]:
         queue.put(None)
         thread.join()
     finally:
-        ray.kill(queue.actor)  # type: ignore[arg-type]
+        ray.kill(actor)
+        if errors:
+            raise errors[0] from None
+
+
+def _items(queue: Queue, waiting_for: str) -> Iterator[Progress]:
+    """Up to the first None."""
+    while True:
+        try:
+            progress = queue.get(timeout=SILENCE_SECONDS)
+        except Empty:
+            note(
+                f"No word from {waiting_for} for {SILENCE_SECONDS} s. They may be waiting for "
+                "nodes (see `ray status`), copying features or scoring."
+            )
+            continue
+        if progress is None:
+            return
+        yield progress

@@ -48,6 +48,7 @@ def _version_tags(job: Job, plan: Plan, trained: Trained) -> dict[str, str]:
 def publish(job: Job, plan: Plan, trained: Trained) -> dict[str, Any]:
     """Returns the keys that the results of `train` and `tune` share."""
     run, name = job.run, job.request.name
+    job.run_folder.claim.check()
     network = checkpoints.load(plan.folder)[1]["network"]
     weights = {key: value.numpy() for key, value in network.items()}
     columns = dict(job.request.reading.columns)
@@ -66,10 +67,11 @@ def publish(job: Job, plan: Plan, trained: Trained) -> dict[str, Any]:
             run.log_scores(trained.scores, tags)
             run.log_folder(logged)
             number, alias = models.register(run, model, name, _version_tags(job, plan, trained))
-        except TrackingError as error:
-            storage.copy_folder(model, f"{job.folder}/{KEPT_MODEL}")
+        except (TrackingError, storage.OutageError) as error:
+            kept = f"{job.folder}/{KEPT_MODEL}"
+            storage.copy_folder(model, kept)
             raise TrackingError(
-                f"{error}\nThe trained model is safe in {job.folder}/{KEPT_MODEL}. Run the same command "
+                f"{error}\nThe trained model is safe in {kept}. Run the same command "
                 "once MLflow is back, to register it without training again."
             ) from None
     return job.prepared.report | {

@@ -16,7 +16,7 @@ from vistaray.pipelines.recipes.prepared import Prepared
 from vistaray.pipelines.registry.tracking import Run, Tracker
 from vistaray.pipelines.runtime.console import note
 from vistaray.pipelines.runtime.release import code_version
-from vistaray.pipelines.storage.claims import TakenError, claimed
+from vistaray.pipelines.storage.claims import Claim, TakenError, claimed
 from vistaray.pipelines.storage.scratch import staging_folder
 
 FORMAT = 2  # of the marker. That of 0.1.0 holds only "run_id"
@@ -34,6 +34,7 @@ def job_key(name: str, settings: Mapping[str, Any], purpose: Sequence[Any], data
 class RunFolder:
     key: str
     path: str
+    claim: Claim
 
     def run_id(self) -> str | None:
         """Of the MLflow run that an earlier attempt logged to."""
@@ -68,10 +69,10 @@ def claimed_folder(store: str, key: str) -> Iterator[RunFolder]:
                 held.enter_context(lock)
                 held.callback(Path(lock.lock_file).unlink, missing_ok=True)
                 here = f"{socket.gethostname()}:{lock.lock_file}"
-                held.enter_context(claimed(f"{store}/runs/{name}.claim", here))
+                claim = held.enter_context(claimed(f"{store}/runs/{name}.claim", here))
             except (Timeout, TakenError):
                 continue
-            yield RunFolder(name, f"{store}/runs/{name}")
+            yield RunFolder(name, f"{store}/runs/{name}", claim)
             return
 
 

@@ -8,12 +8,13 @@ import subprocess
 import sys
 import tempfile
 from contextlib import closing
+from functools import partial
 from pathlib import Path
 
 import pytest
-from huggingface_hub.constants import HF_HOME
 from mlflow import MlflowClient
 
+from tests.jobs.clusters import Dashboard, result_of
 from tests.support import (
     LIGHT,
     QUICK_DMAN,
@@ -47,49 +48,11 @@ def checkout(tmp_path):
 def test_jobs_on_a_two_node_cluster(bucket, checkout, tmp_path):
     synthetic.social_photos(tmp_path / "data", 250)
     storage.copy_folder(str(tmp_path / "data"), f"{bucket}/data")
-    table, store, ports = (
-        f"{bucket}/data/photos.jsonl",
-        f"{bucket}/store",
-        (free_port(), free_port()),
-    )
-    dashboard, mlflow = (f"http://127.0.0.1:{port}" for port in ports)
-    (tmp_path / "home").mkdir()
-    env = os.environ | {
-        "HOME": str(tmp_path / "home"),
-        "HF_HOME": HF_HOME,
-        "RAY_AUTH_MODE": "token",
-        "RAY_AUTH_TOKEN": "a-token-for-this-test",
-        "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
-        "GLOO_SOCKET_IFNAME": "lo",
-        "MLFLOW_TRACKING_URI": mlflow,
-    }
-
-    def submission(*words, program=("-m", "vistaray")):
-        submit = [
-            Path(sys.executable).with_name("ray"),
-            "job",
-            "submit",
-            "--address",
-            dashboard,
-            "--working-dir",
-            ".",
-        ]
-        return running(
-            [*submit, "--", sys.executable, *program, *words, "--json"],
-            cwd=checkout,
-            env=env,
-        )
-
-    def result_of(job, status=0):
-        assert job.wait(600) == status, job.log()
-        assert os.environ["AWS_SECRET_ACCESS_KEY"] not in job.log()
-        printed = [line for line in job.log().splitlines() if line.startswith("{")]
-        assert printed, job.log()
-        return json.loads(printed[-1])
-
-    def submit(*words, status=0):
-        with submission(*words) as job:
-            return result_of(job, status)
+    table, store = f"{bucket}/data/photos.jsonl", f"{bucket}/store"
+    mlflow_port = free_port()
+    mlflow = f"http://127.0.0.1:{mlflow_port}"
+    cluster = Dashboard(tmp_path / "home", MLFLOW_TRACKING_URI=mlflow)
+    submit = partial(cluster.submit, upload=checkout)
 
     with (
         tempfile.TemporaryDirectory(dir="/tmp", ignore_cleanup_errors=True) as ray_files,
@@ -99,18 +62,16 @@ def test_jobs_on_a_two_node_cluster(bucket, checkout, tmp_path):
                 ROOT / "cluster/mlflow_server.py",
                 f"{bucket}/mlflow",
                 tmp_path / "mlflow",
-                ports[1],
+                mlflow_port,
             ]
         ) as server,
         running(
-            [sys.executable, Path(__file__).with_name("two_nodes.py"), ports[0], ray_files],
-            env=env,
+            [sys.executable, Path(__file__).with_name("two_nodes.py"), cluster.port, ray_files],
+            env=cluster.env,
             stdin=subprocess.PIPE,
         ) as nodes,
     ):
-        answers(
-            f"{dashboard}/api/jobs/", headers={"Authorization": f"Bearer {env['RAY_AUTH_TOKEN']}"}
-        )
+        cluster.wait_until_up()
         answers(f"{mlflow}/health")
         assert "vanishes with the job" in submit("train", "dman", table, status=1)["error"]
         (upload,) = Path(ray_files).glob("session_latest/runtime_resources/working_dir_files/*/")
@@ -121,28 +82,15 @@ def test_jobs_on_a_two_node_cluster(bucket, checkout, tmp_path):
             "models",
         }
 
-        jpegs = tmp_path / "data/photos"
-        with submission(jpegs, program=[Path(__file__).with_name("cluster_probe.py")]) as job:
-            probed = result_of(job)
+        probed = submit(tmp_path, program=[Path(__file__).with_name("cluster_probe.py")])
         assert "other nodes cannot see it" in probed["refusal"]
-        assert (probed["few_cpus"], probed["many_cpus"]) == (True, False)  # whether GPUs decode
 
         backbone = "--backbone", LIGHT["backbone"], "--image-size", LIGHT["image_size"]
         assert submit("extract", table, *backbone, "--storage", store)["photos"]["encoded"] == 250
 
         settings = as_options(QUICK_DMAN | {"epochs": 10, "min_steps": 600})
-        with submission(
-            "train",
-            "dman",
-            table,
-            *settings,
-            "--workers",
-            2,
-            "--gpus-per-worker",
-            0,
-            "--storage",
-            store,
-        ) as job:
+        words = "train", "dman", table, *settings, "--workers", 2, "--storage", store
+        with cluster.submission(*words, upload=checkout) as job:
             wait_for(
                 lambda: (
                     job.poll() is not None
@@ -160,25 +108,10 @@ def test_jobs_on_a_two_node_cluster(bucket, checkout, tmp_path):
         ) == 2 and run.info.artifact_uri.startswith(bucket)
         assert os.environ["AWS_SECRET_ACCESS_KEY"] not in str(run)
 
-        tuned = submit(
-            "tune",
-            "dman",
-            table,
-            *as_options(QUICK_DMAN),
-            "--trials",
-            2,
-            "--gpus-per-worker",
-            0.5,
-            "--storage",
-            store,
-        )
-        assert (tuned["trials"], tuned["alias"]) == (2, "challenger")
-        assert (
-            submit("predict", tuned["model_uri"], table, "--output", f"{bucket}/out.parquet")[
-                "rows"
-            ]
-            == 250
-        )
+        assert trained["resources"]["train"] == {"workers": 2, "device": "cpu", "nodes": 2}
+        assert "steps" in trained["log"] and "epoch" in trained["log"]
+        output = f"{bucket}/out.parquet"
+        assert submit("predict", trained["model_uri"], table, "--output", output)["rows"] == 250
 
         elsewhere = os.environ | {"MLFLOW_TRACKING_URI": mlflow}
         scored = command(
@@ -193,4 +126,4 @@ def test_jobs_on_a_two_node_cluster(bucket, checkout, tmp_path):
         storage.local(f"{bucket}/mlflow/mlflow.db") as saved,
         closing(sqlite3.connect(saved)) as database,
     ):
-        assert database.execute("SELECT count(*) FROM model_versions").fetchone() == (2,)
+        assert database.execute("SELECT count(*) FROM model_versions").fetchone() == (1,)

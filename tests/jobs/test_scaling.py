@@ -20,7 +20,7 @@ def photos(tmp_path_factory):
 @pytest.fixture
 def job(bucket, photos):
     storage.copy_folder(str(photos), f"{bucket}/data")
-    return "dman", f"{bucket}/data/photos.jsonl", "--storage", f"{bucket}/store"
+    return "dman", f"{bucket}/data/photos.jsonl", "--storage", f"{bucket}/our störe"
 
 
 def test_train_starts_gpu_and_cpu_nodes_together_and_uses_the_card(job, tmp_path):

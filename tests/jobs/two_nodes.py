@@ -1,7 +1,6 @@
-"""A real two-node Ray cluster on loopback, for `test_cluster_job.py`. Run it with a scratch HOME.
+"""A real two-node Ray cluster on loopback, for `test_cluster_job.py`. Run it as a `Dashboard` says.
 
-Each node has one CPU and a TMPDIR of its own. The head claims a GPU that it lacks, so work is
-scheduled as on GPUs and computed on the CPU. Each line on stdin replaces the second node.
+Each node has one CPU and a TMPDIR of its own. Each line on stdin replaces the second node.
 """
 
 import os
@@ -13,7 +12,6 @@ from ray._private.utils import write_ray_address
 from ray.cluster_utils import Cluster
 
 home, port = Path.home(), int(sys.argv[1])
-(home / "ray_bootstrap_config.yaml").write_text("{}")  # keeps Ray from asking a cloud who it is
 cluster = Cluster()
 
 
@@ -26,7 +24,7 @@ def add_node(name, **options):
     return cluster.add_node(num_cpus=1, dashboard_agent_listen_port=agent, **options)
 
 
-add_node("head", num_gpus=1, include_dashboard=True, dashboard_port=port, temp_dir=sys.argv[2])
+add_node("head", include_dashboard=True, dashboard_port=port, temp_dir=sys.argv[2])
 # As `ray start` does. Without it, a job is sent to whichever Ray on this machine is found first.
 write_ray_address(cluster.address, sys.argv[2])
 second = add_node("node-0")
