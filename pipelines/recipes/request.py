@@ -29,7 +29,7 @@ class Request(Generic[ConfigT]):
     reading: Reading
     store: str
     name: str
-    links: Table | None = None
+    links: "Table | None" = None
     link_by: str | None = None
     compute: Compute = field(default_factory=Compute)
     fresh: bool = False

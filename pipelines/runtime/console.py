@@ -34,7 +34,7 @@ class Bar:
         self.logged = self.updated = time.monotonic()
         columns = TextColumn(title), BarColumn(20), TextColumn("{task.description}", markup=False)
         shown = total > quiet_up_to and stderr().is_terminal
-        self.live = Progress(*columns, console=stderr()) if shown else None
+        self.live = Progress(*columns, console=stderr(), redirect_stdout=False) if shown else None
         self.task = self.live.add_task("starting", total=total) if self.live else None
 
     def __enter__(self) -> "Bar":

@@ -4,8 +4,7 @@ import logging
 import os
 import shutil
 import tempfile
-import uuid
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
@@ -14,7 +13,13 @@ import psutil
 from vistaray.models.errors import InputError, VistarayError
 from vistaray.pipelines.runtime import ray_private
 from vistaray.pipelines.runtime.console import note
-from vistaray.pipelines.runtime.process import SWITCHES, environment, quiet_libraries, redirected
+from vistaray.pipelines.runtime.process import (
+    SWITCHES,
+    environment,
+    is_own_process,
+    quiet_libraries,
+    redirected,
+)
 
 
 def _debugging() -> bool:
@@ -40,6 +45,9 @@ def _quiet_start(session: ExitStack) -> Iterator[None]:
         yield
         return
     session.enter_context(environment({"RAY_BACKEND_LOG_LEVEL": "fatal"}))
+    if not is_own_process():  # a caller's other threads may be writing to stderr
+        yield
+        return
     # Ray's native code announces that setting, and nothing turns that off.
     with open(os.devnull, "w") as nowhere, redirected(2, nowhere.fileno()):
         yield
@@ -81,11 +89,10 @@ def _started() -> Iterator[None]:
     loopback = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
     if "lo" in psutil.net_if_addrs():
         loopback["GLOO_SOCKET_IFNAME"] = "lo"
-    mark = {"VISTARAY_SESSION": uuid.uuid4().hex}
     # Ray's socket paths must stay under 107 bytes, which a deep TMPDIR would break.
     folder = tempfile.mkdtemp(prefix="vr", dir="/tmp")
     keep_logs = _debugging()
-    with environment(loopback | mark), ray_private.local_start():
+    with environment(loopback), ray_private.local_start():
         try:
             ray_private.init_in(
                 folder,
@@ -99,7 +106,7 @@ def _started() -> Iterator[None]:
             keep_logs = keep_logs or _is_failure(error)
             raise
         finally:
-            started = [child for child in psutil.Process().children(True) if _has(child, mark)]
+            started = _processes_of(folder)
             ray.shutdown()
             for process in started:  # workers outlive their raylet by some seconds
                 with suppress(psutil.Error):
@@ -116,11 +123,14 @@ def _cores() -> int:
     return len(process.cpu_affinity()) if hasattr(process, "cpu_affinity") else os.cpu_count() or 1
 
 
-def _has(process: psutil.Process, variables: Mapping[str, str]) -> bool:
-    try:
-        return variables.items() <= process.environ().items() or process.name().startswith("ray::")
-    except psutil.Error:
-        return False
+def _processes_of(folder: str) -> list[psutil.Process]:
+    """Ray's own processes name its folder. A caller's other children do not."""
+    found = []
+    for child in psutil.Process().children():
+        with suppress(psutil.Error):
+            if folder in " ".join(child.cmdline()):
+                found += [child, *child.children(recursive=True)]
+    return found
 
 
 def root_cause(error: BaseException) -> BaseException:

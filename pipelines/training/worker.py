@@ -55,11 +55,15 @@ def task_of(plan: Plan) -> Task:
     return recipe.task(plan.config, data, features, device, Ranks.current())
 
 
+def _set_up_process(share: Share) -> None:
+    own_process()
+    torch.set_num_threads(min(share.threads, os.cpu_count() or 1))
+    torch.set_flush_denormal(True)  # dying gradients would otherwise slow a CPU many times over
+
+
 def work(plan: Plan, on_progress: OnProgress | None = None) -> Trained | VistarayError:
     """An error that a retry would only repeat is returned, so that Ray does not retry it."""
-    own_process()
-    torch.set_num_threads(min(plan.share.threads, os.cpu_count() or 1))
-    torch.set_flush_denormal(True)  # dying gradients would otherwise slow a CPU many times over
+    _set_up_process(plan.share)
     try:
         return _train_and_score(plan, on_progress)
     except VistarayError as error:

@@ -1,6 +1,7 @@
 """Processes are really killed here: only those that these tests started."""
 
 import os
+import re
 import shutil
 import signal
 import sqlite3
@@ -22,6 +23,7 @@ from tests.support import (
     VISTARAY,
     as_options,
     client_for,
+    command,
     processes_marked,
     running,
     runs_of,
@@ -197,3 +199,16 @@ def test_the_same_job_twice_at_once_gives_two_whole_models(social, tmp_path):
     assert [run.info.status for run in runs_of(store)] == ["FINISHED"] * 2
     one, two = (weights_of(f"models:/dman-photos/{number}", store) for number in (1, 2))
     assert second.photos["encoded"] == 0 and all(np.array_equal(one[k], two[k]) for k in one)
+
+
+def test_a_card_that_torch_cannot_use_is_named_and_a_failure_keeps_rays_logs(social, tmp_path):
+    """Ray counts a GPU here, as it would one with too old a driver."""
+    env = os.environ | {"RAY_OVERRIDE_RESOURCES": '{"GPU": 1}', "CUDA_VISIBLE_DEVICES": "0"}
+    words = ["train", "dman", social, *as_options(QUICK_DMAN | {"lr": 1e30}), "--storage", tmp_path]
+    said = command(*words, expect=1, env=env).stderr
+    cores = len(psutil.Process().cpu_affinity())
+    assert "GPU cannot be used" in said and f"{cores} CPU(s) and 0 GPU(s)" in said
+    assert "learning rate" in said  # so it did train
+    logs = Path(re.search(r"Ray's logs are in (.*)\.", said)[1])
+    assert (logs / "raylet.out").exists()
+    shutil.rmtree(logs.parents[1])

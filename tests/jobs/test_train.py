@@ -5,6 +5,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 import yaml
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
 
 import vistaray
 from tests.support import LIGHT, QUICK_DMAN, QUICK_VISTANET, client_for, read_rows, weights_of
@@ -227,3 +229,36 @@ def test_a_dry_run_reports_leaks_and_bad_photos(reviews, table, tmp_path):
     }
     assert report.photos == {"reachable": 27, "unreadable": 2} and report.classes["new"] == 1
     assert not (tmp_path / "store/mlflow.db").exists()
+
+
+@pytest.mark.parametrize("model", ["vistanet", "dman"])
+@given(order=st.randoms(use_true_random=False))
+@settings(max_examples=2, suppress_health_check=list(HealthCheck))
+def test_the_order_of_rows_and_links_changes_nothing(model, order, reviews, social, store):
+    """Without a split column, and with an order that sorts the rows by their labels."""
+    rows = read_rows(reviews if model == "vistanet" else social)[:120]
+    rows = [{key: cell for key, cell in row.items() if key != "split"} for row in rows]
+    links = [(one["id"], other["id"]) for one, other in zip(rows, rows[7:], strict=False)]
+
+    def train():
+        options = {"preset": "paper", "set": QUICK_VISTANET | {"calibrate": True}}
+        if model == "dman":
+            table = [{"source": one, "target": other} for one, other in links]
+            options = {"links": table, "set": QUICK_DMAN}
+        return vistaray.train(model, rows, name=f"order-{model}", storage=store, **options)
+
+    first = train()
+    order.shuffle(rows)
+    rows.sort(key=lambda row: str(row.get("label") or row["labels"]))
+    links = [pair[::-1] for pair in order.sample(links, len(links))]
+    second = train()
+    assert first.metrics == second.metrics
+    np.testing.assert_equal(weights_of(first.model_uri, store), weights_of(second.model_uri, store))
+
+
+def test_the_demo_trains_both_models_and_shows_them(tmp_path):
+    shown = vistaray.demo(storage=tmp_path)
+    assert shown.vistanet.metrics["test"]["accuracy"] > 0.85
+    assert all("pizza" in dishes for dishes in shown.shown) and len(shown.shown) == 5
+    assert all("<article" in Path(page).read_text() for page in shown.pages)
+    assert "Try next" in repr(shown) and json.dumps(shown.to_dict())
