@@ -95,7 +95,7 @@ class ToyPredictor(Predictor):
 
     def answer(self, rows, loaded=None):
         logits = self.network(send(letters_of(rows), self.device))
-        return Answers(rows, {"probabilities": logits.softmax(1).cpu().numpy()})
+        return Answers(rows, {"probabilities": logits.softmax(1).cpu().numpy()}, {}, {})
 
     def records(self, answers):
         best = answers.arrays["probabilities"].argmax(1)
