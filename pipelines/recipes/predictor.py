@@ -22,9 +22,11 @@ from vistaray.pipelines.inputs.tables import Row
 from vistaray.pipelines.recipes.bundle import Bundle
 
 T = TypeVar("T")
-PHOTOS_AT_ONCE = 256
+NetworkT = TypeVar("NetworkT", bound=nn.Module)
+PHOTOS_AT_ONCE = 256  # bounds the decoded pixels in memory
+Source = str | bytes  # a photo's address or, in a request, the file itself
 # For each photo, the key of its content and the encoder's input, or why there are none.
-Loaded = dict[Any, tuple[str, np.ndarray] | UnreadableError]
+Loaded = dict[Source, tuple[str, np.ndarray] | UnreadableError]
 
 
 def batched(items: Iterable[T], size: int) -> Iterator[list[T]]:
@@ -40,11 +42,11 @@ class Loader:
     most: int  # of a row's photos that the model looks at
     allow_private: bool
 
-    def sources(self, rows: Sequence[Row]) -> list[Any]:
+    def sources(self, rows: Sequence[Row]) -> list[Source]:
         return list(dict.fromkeys(photo for row in rows for photo in row.photos[: self.most]))
 
-    def __call__(self, sources: Sequence[Any]) -> Loaded:
-        def load(source: str | bytes) -> tuple[str, np.ndarray]:
+    def __call__(self, sources: Sequence[Source]) -> Loaded:
+        def load(source: Source) -> tuple[str, np.ndarray]:
             data = photos.fetch(source, self.allow_private)
             return storage.digest(data), self.decode(data)
 
@@ -57,8 +59,8 @@ class Answers:
 
     rows: Sequence[Row]
     arrays: dict[str, np.ndarray]
-    problems: dict[Any, str] = field(default_factory=dict)  # why each unreadable photo is so
-    keys: dict[Any, str] = field(default_factory=dict)  # of each readable photo's content
+    problems: dict[Source, str] = field(default_factory=dict)  # why each unreadable photo is so
+    keys: dict[Source, str] = field(default_factory=dict)  # of each readable photo's content
 
     @classmethod
     def joined(cls, parts: Sequence["Answers"]) -> "Answers":
@@ -77,7 +79,7 @@ class Answers:
         arrays = {name: array[places] for name, array in self.arrays.items()}
         return Answers(rows, arrays, self.problems, self.keys)
 
-    def failures(self, rows: Sequence[Row]) -> list[tuple[Any, str]]:
+    def failures(self, rows: Sequence[Row]) -> list[tuple[Source, str]]:
         return [(p, self.problems[p]) for row in rows for p in row.photos if p in self.problems]
 
     def note(self, row: Row) -> str | None:
@@ -97,21 +99,35 @@ class CommonScore:
 
 @dataclass
 class Photos:
-    places: dict[Any, int]  # of each readable photo in `features`
-    features: dict[str, np.ndarray]
-    keys: dict[Any, str]
-    problems: dict[Any, str]
+    """Some rows' photos, encoded."""
+
+    features: dict[str, np.ndarray] = field(default_factory=dict)  # for each of the outputs
+    places: dict[Source, int] = field(default_factory=dict)  # of each readable one in `features`
+    keys: dict[Source, str] = field(default_factory=dict)
+    problems: dict[Source, str] = field(default_factory=dict)
 
 
 class Predictor(ABC):
     chunk: int  # rows to give `answer` at a time
 
     def __init__(
-        self, bundle: Bundle, device: torch.device, allow_private: bool, outputs: Sequence[str]
+        self,
+        bundle: Bundle,
+        device: torch.device,
+        allow_private: bool,
+        outputs: Sequence[str],
+        most_photos: int | None = None,
     ) -> None:
-        self.bundle, self.device, self.allow_private = bundle, device, allow_private
-        self.config, self.shape, self.outputs = bundle.config, bundle.shape, outputs
-        self.most_photos = getattr(self.config, "max_photos", 1) if bundle.backbone else 0
+        """`outputs` are those of the backbone that the model reads, for up to `most_photos` of a
+        row's photos."""
+        self.bundle = bundle
+        self.config = bundle.config
+        self.shape = bundle.shape
+        self.device = device
+        self.allow_private = allow_private
+        self.outputs = outputs
+        most_photos = most_photos or getattr(self.config, "max_photos", 1)
+        self.most_photos = most_photos if bundle.backbone else 0
 
     # Encoders and networks are built on first use: a driver that hands the work to Ray needs none.
     @cached_property
@@ -125,7 +141,8 @@ class Predictor(ABC):
         if self.bundle.backbone:
             self.photo_encoder  # noqa: B018
 
-    def _ready(self, network: nn.Module) -> Any:
+    def _ready(self, network: NetworkT) -> NetworkT:
+        """With the trained weights, on the device."""
         weights = {name: send(array, CPU) for name, array in self.bundle.weights.items()}
         network.load_state_dict(weights, assign=True)
         return network.eval().requires_grad_(False).to(self.device)
@@ -137,7 +154,7 @@ class Predictor(ABC):
         decode = Decoder.of(self.bundle.backbone.spec, self.outputs)
         return Loader(decode, self.most_photos, self.allow_private)
 
-    def photos_of(self, row: Row) -> tuple[Any, ...]:
+    def photos_of(self, row: Row) -> tuple[Source, ...]:
         """Those of a row's photos that the model looks at."""
         return row.photos[: self.most_photos]
 
@@ -148,17 +165,21 @@ class Predictor(ABC):
 
     def _encode(self, rows: Sequence[Row], loaded: Loaded | None = None) -> Photos:
         """Features exactly as the store would hold them, float16 included."""
-        found, loader, parts = Photos({}, {}, {}, {}), self.loader, []
-        sources = loader.sources(rows)
-        for start in range(0, len(sources), PHOTOS_AT_ONCE):
-            some, inputs = sources[start : start + PHOTOS_AT_ONCE], []
-            ready = loaded or loader(some)
-            for source in some:
-                if isinstance(photo := ready[source], UnreadableError):
+        found = Photos()
+        parts = []
+        loader = self.loader
+        for sources in batched(loader.sources(rows), PHOTOS_AT_ONCE):
+            ready = loaded or loader(sources)
+            inputs = []
+            for source in sources:
+                photo = ready[source]
+                if isinstance(photo, UnreadableError):
                     found.problems[source] = str(photo)
-                else:
-                    found.places[source], found.keys[source] = len(found.places), photo[0]
-                    inputs.append(photo[1])
+                    continue
+                key, encoder_input = photo
+                found.places[source] = len(found.places)
+                found.keys[source] = key
+                inputs.append(encoder_input)
             if inputs:
                 parts.append(self.photo_encoder(inputs))
         if parts:
