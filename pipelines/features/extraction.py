@@ -1,7 +1,7 @@
 """Encoding into the store whatever it does not hold yet."""
 
 import threading
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, Generic, TypeVar
@@ -12,12 +12,12 @@ import torch
 
 from vistaray.models.encoders.frozen import Frozen
 from vistaray.models.encoders.photo import PhotoEncoder
-from vistaray.models.encoders.specs import SENTENCES, Encoder
+from vistaray.models.encoders.specs import SENTENCES, Encoder, PhotoSpec
 from vistaray.models.encoders.text import TextEncoder
 from vistaray.pipelines import storage
 from vistaray.pipelines.features import gpu_decoding
 from vistaray.pipelines.features.manifest import remember, remembered_keys, survey
-from vistaray.pipelines.features.pool import Step, run_here, run_on_ray
+from vistaray.pipelines.features.pool import Step, ask_for_nodes, run_here, run_on_ray
 from vistaray.pipelines.features.staging import Selection
 from vistaray.pipelines.features.store import Column, as_keys, find
 from vistaray.pipelines.inputs import photos
@@ -114,6 +114,40 @@ def _chunks(size: int, **columns: Sequence[str]) -> list[pa.Table]:
     ]
 
 
+@dataclass(frozen=True)
+class _PhotoJob:
+    backbone: Frozen[PhotoSpec]
+    outputs: Sequence[str]
+    store: str
+    held: np.ndarray  # the keys that the store has already
+    allow_private: bool
+
+
+def _chunk_size(photos: int, on_gpu: bool) -> int:
+    size = GPU_PHOTO_CHUNK if on_gpu else PHOTO_CHUNK
+    while size < LARGEST_PHOTO_CHUNK and photos > 2 * size * ENOUGH_CHUNKS:
+        size *= 2
+    return size
+
+
+def _encode(job: _PhotoJob, stamps: dict[str, str], cluster: Cluster) -> Iterator[pa.Table]:
+    """Each photo's address with its key, or else its error, a chunk at a time."""
+    addresses = list(stamps)
+    few = len(addresses) <= FEW_PHOTOS
+    size = _chunk_size(len(addresses), on_gpu=not few and cluster.start().gpus > 0)
+    chunks = _chunks(size, address=addresses, stamp=list(stamps.values()))
+    if not few:
+        cluster.require_visible(addresses[0], f"The photo {addresses[0]}")
+        ask_for_nodes(cluster, len(chunks), fed=True)  # before the trial waits for a GPU alone
+    leave_jpegs = gpu_decoding.gpus_win(cluster, addresses, job.backbone, job.allow_private)
+    decoder = Decoder.of(job.backbone.spec, job.outputs)
+    feed = partial(_read, decoder, job.held, job.allow_private, leave_jpegs)
+    factory = partial(_photo_step, job.backbone, job.outputs, job.store)
+    if few:
+        return run_here(cluster, chunks, factory, feed)
+    return run_on_ray(cluster, chunks, factory, feed, overlapped=True)
+
+
 def encode_photos(
     addresses: Iterable[str],
     backbone: Frozen,
@@ -135,24 +169,15 @@ def encode_photos(
     known = remembered_keys(store, stamps)
     stored = find(held, as_keys(known.values()))[0]
     keys = {address: key for (address, key), ok in zip(known.items(), stored, strict=True) if ok}
-    if todo := [address for address in stamps if address not in keys]:
-        few, size = len(todo) <= FEW_PHOTOS, PHOTO_CHUNK
-        if not few:
-            cluster.require_visible(todo[0], f"The photo {todo[0]}")
-            size = GPU_PHOTO_CHUNK if cluster.start().gpus else size
-        while size < LARGEST_PHOTO_CHUNK and len(todo) > 2 * size * ENOUGH_CHUNKS:
-            size *= 2
-        run = run_here if few else partial(run_on_ray, overlapped=True)
-        private = reading.allow_private_urls
-        leave_jpegs = gpu_decoding.gpus_win(cluster, todo, backbone, private)
-        feed = partial(_read, Decoder.of(backbone.spec, outputs), held, private, leave_jpegs)
-        chunks = _chunks(size, address=todo, stamp=[stamps[address] for address in todo])
+    todo = {address: stamp for address, stamp in stamps.items() if address not in keys}
+    if todo:
+        job = _PhotoJob(backbone, outputs, store, held, reading.allow_private_urls)
         # What an actor says about an outage would not be shown.
         with (
-            storage.announcing_outages(todo[0]),
+            storage.announcing_outages(next(iter(todo))),
             Bar("Encoding photos", len(todo), "photos") as bar,
         ):
-            for done in run(cluster, chunks, partial(_photo_step, backbone, outputs, store), feed):
+            for done in _encode(job, todo, cluster):
                 rows = done.to_pylist()
                 failures.add([(row["address"], row["error"]) for row in rows if row["error"]])
                 keys |= {row["address"]: row["key"] for row in rows if not row["error"]}

@@ -72,7 +72,7 @@ def run_on_ray(
     """`factory(device)` makes each actor's step. `feed` prepares a chunk on a CPU: in tasks of its
     own where the actors hold GPUs, so that cheap nodes can keep them busy, else in the actor.
     If `overlapped`, two threads on each GPU call the step, so one can write while one encodes."""
-    _ask_for_nodes(cluster, len(chunks), fed=feed is not None)
+    ask_for_nodes(cluster, len(chunks), fed=feed is not None)
     capacity = cluster.start()
     on_gpu = capacity.gpus > 0
     import ray
@@ -111,7 +111,8 @@ def run_on_ray(
             yield done.drop_columns(SIGNATURE)
 
 
-def _ask_for_nodes(cluster: Cluster, chunks: int, fed: bool) -> None:
+def ask_for_nodes(cluster: Cluster, chunks: int, fed: bool) -> None:
+    """For a pool that does this many chunks. `fed` says that CPUs prepare them."""
     capacity = cluster.start()
     if not capacity.gpus:
         cluster.grow([ONE_CPU] * min(capacity.cpus, chunks), least=[ONE_CPU])

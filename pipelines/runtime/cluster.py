@@ -8,8 +8,6 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-import psutil
-
 from vistaray.models.errors import InputError
 from vistaray.pipelines.runtime import scaling
 from vistaray.pipelines.runtime.capacity import (
@@ -22,8 +20,6 @@ from vistaray.pipelines.runtime.capacity import (
 from vistaray.pipelines.runtime.console import Stopwatch, note
 from vistaray.pipelines.runtime.process import joins_cluster
 from vistaray.pipelines.runtime.session import ray_session
-
-NETWORK_FILE_SYSTEMS = ("nfs", "lustre", "fuse", "ceph", "cifs", "smb", "gpfs", "beegfs")
 
 
 class Cluster(ExitStack):
@@ -45,6 +41,8 @@ class Cluster(ExitStack):
         self.private = False  # we started it, so it is this machine and no node will join
         self.local = False  # it is this machine, and was not reached through RAY_ADDRESS
         self.later: list[Share] = []  # what a later stage will need, to ask for with the first
+        self._asked: tuple[Sequence[Share], Sequence[Share]] = [], []  # the last request
+        self.shared_files: dict[str, str] = {}  # what every node must see, and its name in errors
 
     def start(self) -> Capacity:
         """What the job may use, as far as that is known by now."""
@@ -88,8 +86,11 @@ class Cluster(ExitStack):
     def grow(self, wanted: Sequence[Share], least: Sequence[Share]) -> None:
         """Have nodes started for this stage and the later ones, and wait for `least`."""
         self.start()
-        if not self.local:
-            scaling.grow(scaling.covering(wanted, self.later), least)
+        shares = scaling.covering(wanted, self.later)
+        if not self.local and (shares, least) != self._asked:
+            self._asked = shares, least
+            scaling.grow(shares, least)
+            self._check_shared_files()
 
     def on_every_node(self, work: Callable[..., Any], *args: Any) -> list[Any]:
         import ray
@@ -100,34 +101,24 @@ class Cluster(ExitStack):
         calls = [task.options(scheduling_strategy=OnNode(n, False)).remote(*args) for n in nodes]
         return ray.get(calls, timeout=300)
 
-    def _require_shared_store(self) -> None:
-        store = self.store
-        if not store or "://" in store:
-            return
-        probe = Path(store, f".{uuid.uuid4().hex}.partial")
-        probe.parent.mkdir(parents=True, exist_ok=True)
-        probe.touch()
-        try:
-            self.require_visible(str(probe), f"--storage {store}")
-        finally:
-            probe.unlink()
-
     def require_visible(self, path: str, what: str) -> None:
-        """Refuse a local file that other nodes would not find."""
-        if self.start().machines == 1 or "://" in path or not os.path.isfile(path):
-            return
-        seen = self.on_every_node(os.path.isfile, path)
-        # While the head is alone, only a mounted file system can be expected on nodes yet to come.
-        if not all(seen) or (len(seen) == 1 and not _on_network_mount(path)):
-            raise InputError(
-                f"{what} is on this node only, and the cluster's other nodes cannot see it. "
-                "Use an s3:// address, or a folder mounted on every node."
-            )
+        """Refuse a local file that the other nodes do not find, now or once more have joined."""
+        if self.start().machines > 1 and "://" not in path and os.path.isfile(path):
+            self.shared_files[path] = what
+            self._check_shared_files()
 
+    def _check_shared_files(self) -> None:
+        for path, what in self.shared_files.items():
+            if not all(self.on_every_node(os.path.isfile, path)):
+                raise InputError(
+                    f"{what} is on this node only, and the cluster's other nodes cannot see it. "
+                    "Use an s3:// address, or a folder mounted on every node."
+                )
 
-def _on_network_mount(path: str) -> bool:
-    mounts = [
-        m for m in psutil.disk_partitions(all=True) if Path(path).is_relative_to(m.mountpoint)
-    ]
-    kind = max(mounts, key=lambda mount: len(mount.mountpoint)).fstype
-    return kind.startswith(NETWORK_FILE_SYSTEMS)
+    def _require_shared_store(self) -> None:
+        if self.store and "://" not in self.store:
+            probe = Path(self.store, f".{uuid.uuid4().hex}.partial")
+            probe.parent.mkdir(parents=True, exist_ok=True)
+            probe.touch()
+            self.callback(probe.unlink, missing_ok=True)
+            self.require_visible(str(probe), f"--storage {self.store}")

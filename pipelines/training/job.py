@@ -83,14 +83,16 @@ class Job(ExitStack):
         """If 0.1.0 left this very job unfinished, take its settings, and return its key."""
         if self.request.fresh or self.purpose != ("train",):
             return None
-        for key, settings in released_runs(self.request, self.tracker):
-            config = build_config(self.recipe.config_type, self.recipe.upgraded_settings(settings))
+        for found in released_runs(self.request, self.tracker):
+            config = build_config(
+                self.recipe.config_type, self.recipe.upgraded_settings(found.settings)
+            )
             request = dataclasses.replace(self.request, config=config)
             examples = request.read(in_table_order=True)
             prepared = self.recipe.prepare(request, examples, self.cluster, self.watch)
-            if job_key(request.name, settings, self.purpose, prepared) == key:
+            if prepared.fingerprint == found.fingerprint:
                 self.request, self.examples, self.prepared = request, examples, prepared
-                return key
+                return found.key
         return None
 
     @property

@@ -1,13 +1,13 @@
 """Finding a training run that 0.1.0 left unfinished.
 
-Its folder is named by that release's settings, and by the rows in the table's own order. So it
+It was begun with that release's settings, and with the rows in the table's own order. So it
 goes on with those, and `--fresh` trains with today's.
 """
 
 import ast
 import dataclasses
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 from vistaray.pipelines import storage
 from vistaray.pipelines.recipes.request import Request
@@ -15,6 +15,12 @@ from vistaray.pipelines.registry.tracking import Tracker, TrackingError
 from vistaray.pipelines.training.resuming import MARKER
 
 LEFT_TO_VALIDATION = "auto"  # today's default for some settings that 0.1.0 had fixed
+
+
+class ReleasedRun(NamedTuple):
+    key: str
+    settings: dict[str, Any]
+    fingerprint: str  # of its data
 
 
 def _value(logged: str) -> Any:
@@ -25,8 +31,8 @@ def _value(logged: str) -> Any:
         return logged
 
 
-def released_runs(request: Request, tracker: Tracker) -> Iterator[tuple[str, dict[str, Any]]]:
-    """The key and the settings of each such run that has this request's name and settings."""
+def released_runs(request: Request, tracker: Tracker) -> Iterator[ReleasedRun]:
+    """Those that have this request's name and settings."""
     asked = dataclasses.asdict(request.config)
     markers = (entry.path for entry in storage.listing(f"{request.store}/runs"))
     for path in (path for path in markers if path.endswith(f"/{MARKER}")):
@@ -43,4 +49,4 @@ def released_runs(request: Request, tracker: Tracker) -> Iterator[tuple[str, dic
         logged = run.data.params
         settings = {name: _value(logged[name]) for name in asked if name in logged}
         if all(asked[name] in (value, LEFT_TO_VALIDATION) for name, value in settings.items()):
-            yield path.split("/")[-2], settings
+            yield ReleasedRun(path.split("/")[-2], settings, run.data.tags["data_fingerprint"])
