@@ -12,8 +12,9 @@ from benchmarks import plain
 from benchmarks.harness import Setting, agree, ratio, side, timed
 from vistaray.models.devices import CPU
 from vistaray.models.dman.config import PAPER, DmanConfig
+from vistaray.models.dman.data import SocialPhotos
 from vistaray.models.dman.embedders import Shape
-from vistaray.models.dman.task import DmanTask, SocialPhotos
+from vistaray.models.dman.task import DmanTask
 from vistaray.models.learner import Learner
 from vistaray.models.ranks import Ranks
 from vistaray.pipelines.inputs import targets

@@ -8,7 +8,7 @@ from vistaray.models.dman.embedders import Embedder, PhotoBatch, Shape
 from vistaray.models.metrics import mean_average_precision
 
 Sample = tuple[Tensor, Tensor]  # photo summaries and tag flags
-RIDGE_STRENGTHS = (0.01, 0.1, 0.3, 1.0, 3.0, 10.0)
+RIDGE_STRENGTHS = (1.0, 0.01, 0.1, 0.3, 3.0, 10.0)  # the first wins if validation cannot tell
 LEAST_VARIANCE = 1e-6  # keeps the covariance of constant features invertible
 
 

@@ -7,8 +7,9 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from vistaray.models.dman.embedders import PhotoBatch, RegionDropout, Shape
+from vistaray.models.kernels.dropout import Dropout
 from vistaray.models.kernels.linear import Linear
-from vistaray.models.layers import Dropout, Standardize
+from vistaray.models.layers import Standardize
 from vistaray.models.metrics import mean_average_precision
 
 FIRST_WIDTH = 512  # the paper gives the number of layers, but not their sizes
@@ -81,6 +82,8 @@ class EmbeddingClassifier(nn.Module):
                 best_score = score
                 best_weights = {name: value.clone() for name, value in self.state_dict().items()}
         self.load_state_dict(best_weights)
+        optimizer.zero_grad()  # the embedder may train on, and must not clip by these gradients
+        self.requires_grad_(False)
 
     @torch.no_grad()
     def _score(self, embeddings: Tensor, labels: Tensor) -> float:

@@ -16,6 +16,7 @@ PAPER: dict[str, Any] = {
     "positive_weight": 10.0,
     "tag_weight": 1.0,
     "neighbour_tags": 0.0,
+    "weigh_links": False,
     "classifier": "embedding",
     "calibrate": False,
     "optimizer": "sgd",
@@ -32,7 +33,15 @@ PAPER: dict[str, Any] = {
 @dataclass(frozen=True)
 class DmanConfig(Config):
     model: ClassVar = "dman"
-    metrics: ClassVar = ("map", "tag_map", "p_at_50", "link_auc", "macro_f1", "micro_f1")
+    metrics: ClassVar = (
+        "map",
+        "tag_map",
+        "p_at_50",
+        "tag_p_at_50",
+        "link_auc",
+        "macro_f1",
+        "micro_f1",
+    )
     presets: ClassVar = {
         "default": {},
         "paper": PAPER,
@@ -68,6 +77,7 @@ class DmanConfig(Config):
     tag_weight: float = within(0.1, ge=0)
     positive_weight: float = within(1.0, gt=0)
     neighbour_tags: float = within(2.0, ge=0)
+    weigh_links: bool = True
     held_out_links: float = within(0.05, ge=0, lt=1)
 
     classifier: Literal["full", "embedding"] = "full"

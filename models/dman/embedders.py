@@ -11,8 +11,8 @@ import torch
 from torch import Tensor, nn
 
 from vistaray.models.dman.config import DmanConfig
+from vistaray.models.kernels.dropout import Dropout
 from vistaray.models.kernels.linear import Linear
-from vistaray.models.layers import Dropout
 
 
 @dataclass

@@ -80,7 +80,8 @@ class Links:
 
         # Both photos of a pair take the random place of the lower one, and so end side by side.
         lower = np.where(match[photos] == NOBODY, photos, np.minimum(photos, match[photos]))
-        places = rng.permutation(len(match))[lower]
+        distinct, numbers = np.unique(lower, return_inverse=True)
+        places = rng.permutation(len(distinct))[numbers]
         shuffled = photos[np.argsort(places, kind="stable")]
 
         # A photo that is left over takes any neighbour, though that one has another partner.

@@ -10,9 +10,9 @@ from torch.nn import functional as F
 from vistaray.models.dman.baselines import ridge_weights
 from vistaray.models.dman.config import DmanConfig
 from vistaray.models.dman.embedders import Embedder, PhotoBatch, RegionDropout, Shape
+from vistaray.models.kernels.dropout import Dropout
 from vistaray.models.kernels.evidence import ChunkedRegionEvidence
 from vistaray.models.kernels.linear import Linear, linear
-from vistaray.models.layers import Dropout
 
 # Each view's weight in a tag's logit. Calibration starts from these and fits them on validation.
 REGION_WEIGHT = 1.0  # trained as a logit, so it counts as it is

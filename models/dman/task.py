@@ -1,6 +1,7 @@
 """How DMAN is trained and scored."""
 
-from dataclasses import dataclass, field
+from collections.abc import Callable
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -9,43 +10,40 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from vistaray.models.devices import Features, send
-from vistaray.models.dman.baselines import LinearEmbedder
+from vistaray.models.dman.baselines import LinearEmbedder, Sample
+from vistaray.models.dman.borrowing import TagBorrowing
 from vistaray.models.dman.calibration import calibrated
-from vistaray.models.dman.classifier import EmbeddingClassifier
+from vistaray.models.dman.classifier import EmbeddingClassifier, FullClassifier
 from vistaray.models.dman.config import DmanConfig
-from vistaray.models.dman.embedders import Shape
-from vistaray.models.dman.links import Links, Triplets
+from vistaray.models.dman.data import MOST_ROWS_IN_MEMORY, MOST_VALID_ROWS, SocialPhotos, spaced
+from vistaray.models.dman.link_trial import LinkTrial, try_links
+from vistaray.models.dman.links import NOBODY, Links, Triplets
 from vistaray.models.dman.network import Dman, Logits
-from vistaray.models.dman.scores import photo_scores
+from vistaray.models.dman.scores import COMMON_TAGS, can_score_links, pair_aucs, photo_scores
 from vistaray.models.dman.sharp import SharpEmbedder
-from vistaray.models.metrics import Scores, auc
+from vistaray.models.metrics import Scores
 from vistaray.models.ragged import Ragged
 from vistaray.models.ranks import Ranks
-from vistaray.models.task import Outputs, Task
+from vistaray.models.task import Finding, Outputs, Task
 
-NEIGHBOURS = 8  # drawn for each photo's borrowed tags, at one link and at two
-MOST_ROWS_IN_MEMORY = 30_000  # for the closed forms and the paper's classifier
 INFERENCE_BATCH = 32
-
-
-@dataclass
-class SocialPhotos:
-    shape: Shape
-    photos: np.ndarray  # row -> distinct photo
-    tags: Ragged
-    labels: Ragged  # empty for a row without labels
-    links: Links  # among training rows
-    held_out: dict[
-        str, np.ndarray
-    ]  # for valid and test, [n, 2] linked rows that are not trained on
-    splits: dict[str, np.ndarray]
-    features: dict[str, np.ndarray] = field(default_factory=dict)  # "regions", "whole", "meanings"
+CARD_ROOM = 0.5  # the features may take this share of a card; the rest is for training
+PHOTOS_TO_STANDARDIZE_BY = 128  # each has dozens of regions
+Network = Callable[..., Any]  # a `Dman`, or DDP around one
 
 
 class Step(NamedTuple):
     anchors: np.ndarray
     partners: np.ndarray
     seed: int
+
+
+class LinkUse(NamedTuple):
+    """What training makes of the links."""
+
+    links: Links
+    loss_weight: float
+    borrowing: TagBorrowing
 
 
 def link_loss(embedding: Tensor, triplets: Tensor, margin: float) -> Tensor:
@@ -64,26 +62,34 @@ class DmanTask(Task):
     def __init__(
         self, config: DmanConfig, data: SocialPhotos, device: torch.device, ranks: Ranks
     ) -> None:
-        self.config, self.data, self.device, self.ranks = config, data, device, ranks
-        self.splits, self.iterates = data.splits, not config.closed_form
+        self.config = config
+        self.data = data
+        self.device = device
+        self.ranks = ranks
+        self.splits = data.splits
+        self.iterates = not config.closed_form
         self.photos = data.photos[self.photo_owners()]
-        self.regions = Features(data.features["regions"], device, room=0.5)
-        self.whole = (
-            Features(data.features["whole"], device, 0.5) if data.shape.whole_width else None
-        )
+        self.regions = Features(data.features["regions"], device, CARD_ROOM)
+        self.whole = None
+        if data.shape.whole_width:
+            self.whole = Features(data.features["whole"], device, CARD_ROOM)
 
-    def _tags(self, rows: np.ndarray) -> np.ndarray:
-        return self.data.tags.take(rows).flags(len(self.data.shape.tags))
-
-    def _labels(self, rows: np.ndarray) -> np.ndarray:
-        return self.data.labels.take(rows).flags(len(self.data.shape.labels))
+    # Running the network
 
     def _pixels(self, rows: np.ndarray) -> tuple[Tensor, Tensor | None]:
         photos = self.photos[rows]
         return self.regions[photos], self.whole[photos] if self.whole else None
 
-    def _run(self, network: Any, rows: np.ndarray) -> Logits:
-        return network(*self._pixels(rows), send(self._tags(rows), self.device))
+    def _summaries(self, rows: np.ndarray) -> Tensor:
+        """On the CPU. Each rank computes them all."""
+        if self.whole:
+            return self.whole[self.photos[rows]].cpu()
+        return Ranks().infer(
+            lambda some: Dman.summarize(*self._pixels(some)), rows, INFERENCE_BATCH
+        )
+
+    def _run(self, network: Network, rows: np.ndarray) -> Logits:
+        return network(*self._pixels(rows), send(self.data.tag_flags(rows), self.device))
 
     def _infer(self, network: Dman, rows: np.ndarray) -> Logits:
         """Ranks exchange one matrix, so the outputs travel side by side and are parted again."""
@@ -96,139 +102,204 @@ class DmanTask(Task):
 
         matrix = self.ranks.infer(side_by_side, rows, INFERENCE_BATCH)
         parts = matrix.split([shape.numel() for shape in shapes], 1)
-        return Logits(*(p.reshape(len(rows), *s) for p, s in zip(parts, shapes, strict=True)))
-
-    def _summaries(self, rows: np.ndarray) -> Tensor:
-        if self.whole:
-            return self.whole[self.photos[rows]].cpu()
-        return Ranks().infer(
-            lambda part: Dman.summarize(*self._pixels(part)), rows, INFERENCE_BATCH
+        return Logits(
+            *(part.reshape(len(rows), *shape) for part, shape in zip(parts, shapes, strict=True))
         )
 
+    # Before the first step
+
     def build(self) -> Dman:
-        self.network = network = Dman(self.config, self.data.shape)
-        train = self.splits["train"]
-        network.standardize_regions.fit(self.regions.array, self.photos[train], most=128)
+        network = Dman(self.config, self.data.shape)
+        self.network = network
+        rows = self.data.annotated("train")
+        network.standardize_regions.fit(
+            self.regions.array, self.photos[rows], most=PHOTOS_TO_STANDARDIZE_BY
+        )
+        if network.reads_summary:
+            summaries = self._summaries(spaced(rows, MOST_ROWS_IN_MEMORY))
+            network.standardize_summary.fit(summaries.numpy(), np.arange(len(summaries)))
         if self.data.shape.meaning_width:
             meanings = torch.tensor(self.data.features["meanings"]).float()
             network.meanings = F.normalize(meanings - meanings.mean(0))
-        if network.reads_summary:
-            rows, valid = _spaced(train, MOST_ROWS_IN_MEMORY), _spaced(self.splits["valid"], 5000)
-            summaries = self._summaries(rows)
-            network.standardize_summary.fit(summaries.numpy(), np.arange(len(rows)))
-            sample = network.standardize_summary(summaries), torch.from_numpy(self._tags(rows))
-            if isinstance(network.embedder, SharpEmbedder):
-                network.embedder.start_from(*sample)
-            elif isinstance(network.embedder, LinearEmbedder):
-                held = network.standardize_summary(self._summaries(valid))
-                network.embedder.fit(sample, (held, torch.from_numpy(self._tags(valid))))
+
+        def tagged(split: str, most: int) -> Sample:
+            rows = spaced(self.data.tagged(split), most)
+            summaries = torch.zeros(0, self.data.shape.summary_width)
+            if len(rows):
+                summaries = network.standardize_summary(self._summaries(rows))
+            return summaries, torch.from_numpy(self.data.tag_flags(rows))
+
+        if isinstance(network.embedder, SharpEmbedder):
+            network.embedder.start_from(*tagged("train", MOST_ROWS_IN_MEMORY))
+        elif isinstance(network.embedder, LinearEmbedder):
+            train = tagged("train", MOST_ROWS_IN_MEMORY)
+            network.embedder.fit(train, tagged("valid", MOST_VALID_ROWS))
         return network
 
+    @cached_property
+    def link_trial(self) -> LinkTrial | None:
+        """It follows from the data, so a resumed run finds the same. All ranks must ask at once."""
+        config = self.config
+        uses_links = self.iterates and (config.link_weight or config.neighbour_tags)
+        if not (config.weigh_links and uses_links and self.data.links.linked.any()):
+            return None
+        trial = try_links(config, self.data, self._summaries) if self.ranks.rank == 0 else None
+        return self.ranks.agree(trial)
+
+    @cached_property
+    def link_use(self) -> LinkUse:
+        links = self.data.links
+        loss_weight = self.config.link_weight
+        borrowing_weight = self.config.neighbour_tags
+        if self.link_trial and not self.link_trial.keeps_link_loss:
+            # Not even the batches follow the links, so the run is the one without any.
+            links = Links.of(Ragged.of([]), links.linked)
+            loss_weight = 0.0
+        if self.link_trial and not self.link_trial.keeps_borrowing:
+            borrowing_weight = 0.0
+        return LinkUse(links, loss_weight, TagBorrowing(self.data, borrowing_weight))
+
+    def findings(self, network: Dman) -> dict[str, Finding]:
+        return {"links": self.link_trial.finding()} if self.link_trial else {}
+
+    # Training
+
+    def _anchors(self) -> np.ndarray:
+        """The training rows that some loss learns from. Any other would only thin the batches."""
+        rows = self.data.tagged("train")
+        if self.config.classifier == "full":
+            rows = np.union1d(rows, self.data.labelled("train"))
+        if self.link_use.loss_weight:
+            rows = np.union1d(rows, np.flatnonzero(self.link_use.links.linked))
+        return rows
+
     def one_pass(self, rng: np.random.Generator, batch_size: int) -> list[Step]:
-        anchors, partners = self.data.links.pair_up(self.splits["train"], rng)
+        anchors, partners = self.link_use.links.pair_up(self._anchors(), rng)
         cuts = (slice(start, start + batch_size) for start in range(0, len(anchors), batch_size))
         return [Step(anchors[cut], partners[cut], int(rng.integers(2**62))) for cut in cuts]
 
-    def _targets(self, anchors: np.ndarray, rng: np.random.Generator) -> np.ndarray:
-        """People leave out most tags that apply, so a photo borrows those of its neighbours."""
-        own = self._tags(anchors)
-        if not (self.config.neighbour_tags and len(self.data.links.members)):
-            return own
-        near = self.data.links.neighbours(np.repeat(anchors, NEIGHBOURS), rng)
-        far = self.data.links.neighbours(np.maximum(near, 0), rng)
-        lenders = self.data.tags.take(np.concatenate([near[near >= 0], far[near >= 0]]))
-        borrowers = np.tile(np.flatnonzero(near >= 0) // NEIGHBOURS, 2)[lenders.owners]
-        np.add.at(own, (borrowers, lenders.values), self.config.neighbour_tags / (2 * NEIGHBOURS))
-        return np.minimum(own, 1)
-
-    def _own_losses(self, found: Logits, rows: np.ndarray, targets: np.ndarray) -> Tensor:
-        """[rows]: each photo's loss on its tags and labels."""
-        tags, labels = found.tags[:, : self.network.embedder.trained_views], found.labels
+    def _tag_losses(self, logits: Tensor, targets: np.ndarray) -> Tensor:
+        """[B]: summed over tags, and averaged over the views that are trained."""
+        logits = logits[:, : self.network.embedder.trained_views]
         errors = F.binary_cross_entropy_with_logits(
-            tags,
-            send(targets, self.device)[:, None].expand_as(tags),
-            pos_weight=tags.new_full((1,), self.config.positive_weight),
+            logits,
+            send(targets, self.device)[:, None].expand_as(logits),
+            pos_weight=logits.new_full((1,), self.config.positive_weight),
             reduction="none",
         )
-        losses = self.config.tag_weight * errors.sum(2).mean(1)
-        if not labels.shape[2]:
-            return losses
-        truth = send(self._labels(rows), self.device)[:, None].expand_as(labels)
+        return errors.sum(2).mean(1)
+
+    def _label_losses(self, logits: Tensor, rows: np.ndarray) -> Tensor:
+        """[B]: 0 for a row without labels."""
+        truth = send(self.data.label_flags(rows), self.device)[:, None].expand_as(logits)
         labelled = truth.amax(2, keepdim=True)
-        errors = F.binary_cross_entropy_with_logits(labels, truth, labelled, reduction="none")
-        return losses + errors.mean((1, 2))
+        errors = F.binary_cross_entropy_with_logits(logits, truth, labelled, reduction="none")
+        return errors.mean((1, 2))
 
-    def loss(self, network: Any, batch: Step) -> Tensor:
-        config, rng, count = self.config, np.random.default_rng(batch.seed), len(batch.anchors)
-        partners = batch.partners if config.link_weight else np.full(count, -1)
-        triplets = Triplets.draw(batch.anchors, partners, self.data.links, config.negatives, rng)
-        targets = self._targets(batch.anchors, rng)
+    def loss(self, network: Network, batch: Step) -> Tensor:
+        config = self.config
+        links, link_weight, borrowing = self.link_use
+        rng = np.random.default_rng(batch.seed)
+        count = len(batch.anchors)
+        partners = batch.partners if link_weight else np.full(count, NOBODY)
+        triplets = Triplets.draw(batch.anchors, partners, links, config.negatives, rng)
+        targets = borrowing.targets(batch.anchors, rng)
+        # The tag loss is a mean over the tagged anchors, however many others stand among them.
+        tagged = targets.any(1)
+        tag_weights = (config.tag_weight * tagged * count / max(tagged.sum(), 1)).astype(np.float32)
 
-        def run(places: np.ndarray) -> Tensor:
-            """Ranks exchange only embeddings and losses. Those past the anchors are not counted."""
+        def embeddings_and_losses(places: np.ndarray) -> Tensor:
+            """All that ranks exchange: each photo's embedding, and its own loss in a last column.
+            A photo past the anchors takes any anchor's targets, since its loss is not counted."""
             rows = triplets.photos[places]
-            found = self._run(network, rows)
-            losses = self._own_losses(found, rows, targets[places % count])
-            return torch.cat([found.embedding, losses[:, None]], 1)
+            anchors = places % count
+            logits = self._run(network, rows)
+            weights = send(tag_weights[anchors], self.device)
+            losses = weights * self._tag_losses(logits.tags, targets[anchors])
+            if isinstance(self.network.classifier, FullClassifier):
+                losses = losses + self._label_losses(logits.labels, rows)
+            return torch.cat([logits.embedding, losses[:, None]], 1)
 
-        shared = self.ranks.forward(run, np.arange(len(triplets.photos)))
-        links = link_loss(shared[:, :-1], send(triplets.rows, self.device), config.margin)
-        return config.link_weight * links + shared[:count, -1].mean()
+        exchanged = self.ranks.forward(embeddings_and_losses, np.arange(len(triplets.photos)))
+        embeddings = exchanged[:, :-1]
+        own_losses = exchanged[:count, -1]
+        hinge = link_loss(embeddings, send(triplets.rows, self.device), config.margin)
+        return link_weight * hinge + own_losses.mean()
 
-    def _scores(self, network: Dman, split: str, final: bool) -> tuple[Scores, Outputs]:
-        rows = self.splits[split]
-        with torch.no_grad():
-            embedding, tags, labels = network.outcome(self._infer(network, rows))
-        truth = self._labels(rows)
-        if not final and isinstance(network.classifier, EmbeddingClassifier):
-            truth = np.zeros_like(truth)  # that classifier is not trained yet
-        distances = network.embedder.distances(embedding, tags).numpy() if final else None
-        scores = photo_scores(
-            self.data.shape, self._tags(rows), truth, tags.numpy(), labels.numpy(), distances
-        )
-        if len(pairs := self.data.held_out[split]) > 1 and (
-            final or self.config.metric == "link_auc"
-        ):
-            scores["link_auc"] = self._link_auc(network, pairs)
-        return scores, {"labels": labels.numpy()} if self.data.shape.labels else {
-            "tags": tags[:, :20].numpy()
-        }
+    # Scoring
 
-    def _link_auc(self, network: Dman, pairs: np.ndarray) -> float:
-        """Held-out links against the same photos paired at random."""
+    def _link_scores(self, network: Dman, split: str) -> Scores:
+        pairs = self.data.held_out[split]
+        if not can_score_links(pairs):
+            return {}
         rows, ends = np.unique(pairs, return_inverse=True)
-        unit = F.normalize(self._infer(network, rows).embedding)
-        similarity = (unit[ends[:, 0]] @ unit[ends[:, 1]].T).numpy()
-        unlinked = ~np.eye(len(pairs), dtype=bool) & (pairs[:, :1] != pairs[:, 1])
-        return auc(similarity.diagonal(), similarity[unlinked]) if unlinked.any() else 0.5
+        embeddings = self._infer(network, rows).embedding.numpy()
+        aucs = pair_aucs(pairs, embeddings[ends[:, 0]], embeddings[ends[:, 1]])
+        return {"link_auc": float(aucs.mean())}
 
+    @torch.no_grad()
     def validate(self, network: Dman) -> Scores:
-        return self._scores(network, "valid", final=False)[0]
+        scores = self._link_scores(network, "valid") if self.config.metric == "link_auc" else {}
+        rows = self.data.annotated("valid")
+        if not len(rows):
+            return scores
+        _, tags, labels = network.outcome(self._infer(network, rows))
+        if isinstance(network.classifier, EmbeddingClassifier):
+            labels = labels[:, :0]  # it is not trained yet
+        truth = self.data.truth(rows)
+        return photo_scores(truth, tags.numpy(), labels.numpy(), choosing=True) | scores
 
+    @torch.no_grad()
     def evaluate(self, network: Dman, split: str) -> tuple[Scores, Outputs]:
-        return self._scores(network, split, final=True)
+        rows = self.splits[split]
+        embedding, tags, labels = network.outcome(self._infer(network, rows))
+        distances = network.embedder.distances(embedding, tags)
+        scores = photo_scores(
+            self.data.truth(rows),
+            tags.numpy(),
+            labels.numpy(),
+            distances.numpy(),
+            choosing=split == "valid",
+        )
+        scores |= self._link_scores(network, split)
+        if self.data.shape.labels:
+            return scores, {"labels": labels.numpy()}
+        return scores, {"tags": tags[:, :COMMON_TAGS].numpy()}
+
+    # After the best epoch
 
     def finish(self, network: Dman) -> None:
-        valid = _spaced(self.splits["valid"], 2000)
-        logits, truth = self._infer(network, valid), torch.tensor(self._labels(valid))
-        labelled = truth.any(1)
         if isinstance(network.classifier, EmbeddingClassifier):
-            train = self.splits["train"]
-            train = _spaced(train[self.data.labels.lengths[train] > 0], MOST_ROWS_IN_MEMORY)
-            embedding = self._infer(network, train).embedding
-            torch.manual_seed(self.config.seed)
-            held = logits.embedding[labelled], truth[labelled]
-            network.classifier.fit((embedding, torch.tensor(self._labels(train))), held)
+            self._fit_classifier(network, network.classifier)
         if self.config.calibrate:
-            with torch.no_grad():
-                _, tags, labels = network.with_labels(logits)
-            network.tag_mix.copy_(
-                calibrated(tags, torch.tensor(self._tags(valid)), network.tag_mix)
-            )
-            network.label_mix.copy_(
-                calibrated(labels[labelled], truth[labelled], network.label_mix)
-            )
+            self._calibrate(network)
 
+    def _fit_classifier(self, network: Dman, classifier: EmbeddingClassifier) -> None:
+        def labelled(split: str, most: int) -> tuple[Tensor, Tensor]:
+            rows = spaced(self.data.labelled(split), most)
+            embeddings = torch.zeros(0, network.embedder.width)
+            if len(rows):
+                embeddings = self._infer(network, rows).embedding
+            return embeddings, torch.from_numpy(self.data.label_flags(rows))
 
-def _spaced(rows: np.ndarray, most: int) -> np.ndarray:
-    return rows[:: -(-len(rows) // most)]
+        train = labelled("train", MOST_ROWS_IN_MEMORY)
+        valid = labelled("valid", MOST_VALID_ROWS)
+        torch.manual_seed(self.config.seed)
+        classifier.fit(train, valid)
+
+    def _calibrate(self, network: Dman) -> None:
+        tagged = spaced(self.data.tagged("valid"), MOST_VALID_ROWS)
+        labelled = spaced(self.data.labelled("valid"), MOST_VALID_ROWS)
+        rows = np.union1d(tagged, labelled)
+        if not len(rows):
+            return
+        with torch.no_grad():
+            logits = network.with_labels(self._infer(network, rows))
+        if len(tagged):
+            views = logits.tags[np.searchsorted(rows, tagged)]
+            truth = torch.from_numpy(self.data.tag_flags(tagged))
+            network.tag_mix.copy_(calibrated(views, truth, network.tag_mix))
+        if len(labelled) and network.classifier:
+            views = logits.labels[np.searchsorted(rows, labelled)]
+            truth = torch.from_numpy(self.data.label_flags(labelled))
+            network.label_mix.copy_(calibrated(views, truth, network.label_mix))

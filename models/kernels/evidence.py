@@ -5,6 +5,7 @@ import math
 import torch
 from torch import Tensor, nn
 
+from vistaray.models.kernels.checks import switched_on
 from vistaray.models.kernels.linear import linear
 
 SCORES_AT_ONCE = 1 << 20  # 4 MB of float32, which stays in a processor's cache
@@ -23,6 +24,8 @@ class ChunkedRegionEvidence(RegionEvidence):
     """The same. A CPU takes a few photos at a time, so that their scores stay in cache."""
 
     def forward(self, regions: Tensor, tags: Tensor) -> Tensor:
+        if not switched_on():
+            return super().forward(regions, tags)
         photos_at_once = len(regions)
         if regions.is_cpu:
             scores_per_photo = regions.shape[1] * len(tags)

@@ -7,9 +7,10 @@ from torch.nn import functional as F
 
 from vistaray.models.devices import CPU
 from vistaray.models.dman.config import PAPER, DmanConfig
+from vistaray.models.dman.data import SocialPhotos
 from vistaray.models.dman.embedders import Shape
 from vistaray.models.dman.links import Links, Triplets
-from vistaray.models.dman.task import DmanTask, SocialPhotos
+from vistaray.models.dman.task import DmanTask
 from vistaray.models.kernels import evidence
 from vistaray.models.learner import Learner
 from vistaray.models.ragged import Ragged
@@ -72,7 +73,9 @@ def test_the_papers_loss_and_gradients_match_a_pass_for_each_branch(data):
     ]
     tags = torch.tensor(data.tags.flags(5))
     errors = [
-        -(10 * tags[a] * y(a).log() + (1 - tags[a]) * (1 - y(a)).log()).sum() for a in step.anchors
+        -(10 * tags[a] * y(a).log() + (1 - tags[a]) * (1 - y(a)).log()).sum()
+        for a in step.anchors
+        if tags[a].any()
     ]
     slow, fast = (
         torch.stack(hinges).mean() + 0.3 * torch.stack(errors).mean(),

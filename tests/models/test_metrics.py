@@ -23,7 +23,7 @@ def test_label_scores_match_scikit_learn_even_with_ties(rng):
             theirs[:3]
         )
     positive = truth.ravel() > 0
-    auc = metrics.auc(scores.ravel()[positive], scores.ravel()[~positive])
+    auc = metrics.shares_outscored(scores.ravel()[positive], scores.ravel()[~positive]).mean()
     assert auc == pytest.approx(reference.roc_auc_score(positive, scores.ravel()))
 
 

@@ -2,28 +2,28 @@
 
 from array import array
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 
 from vistaray.models.dman.links import Links
+from vistaray.models.dman.scores import FEWEST_PAIRS
 from vistaray.models.errors import InputError
 from vistaray.models.ragged import Ragged, numbered
 from vistaray.pipelines.inputs import cells
-from vistaray.pipelines.inputs.records import Columns, records
+from vistaray.pipelines.inputs.records import Table, records
 from vistaray.pipelines.inputs.tables import LINK_ROLES, Reading, Row, positions_by_id, table_name
 from vistaray.pipelines.runtime.console import note
 
 MOST_HELD_OUT_PAIRS = 500  # for each of valid and test; every pair is scored against every other
-FEWEST_HELD_OUT_PAIRS = 10
-# A tag is rare, and so links its photos, if at most this many have it, or one in so many.
+# A tag is rare, and so links its photos, if at most this many have it, or one in so many of
+# the tagged photos.
 MOST_WITH_RARE_TAG = 10
 RARE_IS_ONE_IN = 1000
 
 
-def from_table(source: Any, rows: Sequence[Row], reading: Reading) -> Ragged:
+def from_table(source: Table, rows: Sequence[Row], reading: Reading) -> Ragged:
     positions = positions_by_id(rows, "Links need every id to be different.")
-    columns = Columns(LINK_ROLES, (), reading.columns)
+    columns = reading.roles(LINK_ROLES)
     ends = array("i")  # far smaller than a list, for millions of links
     left_out = 0
     first_unknown = ""
@@ -63,7 +63,8 @@ def from_column(rows: Sequence[Row]) -> Ragged:
 
 def from_rare_tags(rows: Sequence[Row]) -> Ragged:
     groups = _sharing([row.tags for row in rows])
-    most = max(MOST_WITH_RARE_TAG, len(rows) // RARE_IS_ONE_IN)
+    tagged = sum(bool(row.tags) for row in rows)
+    most = max(MOST_WITH_RARE_TAG, tagged // RARE_IS_ONE_IN)
     return groups.take(np.flatnonzero(groups.lengths <= most))
 
 
@@ -77,6 +78,7 @@ def divide(
     """
     rng = np.random.default_rng(0)  # the same for every seed, so that runs can be compared
     train = splits == "train"
+    groups = _in_standard_form(groups, len(splits))
 
     pairs = {}
     for name in ("valid", "test"):
@@ -86,14 +88,11 @@ def divide(
         pairs[name] = _sample_pairs(Links.of(touching, in_split | train), in_split, rng)
 
     spare = min(int(hold_out * len(groups)), 2 * MOST_HELD_OUT_PAIRS)
-    if len(pairs["valid"]) < FEWEST_HELD_OUT_PAIRS and spare >= 2 * FEWEST_HELD_OUT_PAIRS:
-        signatures = _signatures(groups, len(splits), rng)
+    if len(pairs["valid"]) < FEWEST_PAIRS and spare >= 2 * FEWEST_PAIRS:
         kept_back = rng.choice(len(groups), spare, replace=False)
         for name, half in zip(pairs, np.array_split(kept_back, 2), strict=True):
             pairs[name] = _sample_pairs(Links.of(groups.take(half), train), train, rng)
-        # The copies of a group go with it, or it would be trained on after all.
-        is_kept_back = np.isin(signatures, signatures[kept_back])
-        groups = groups.take(np.flatnonzero(~is_kept_back))
+        groups = groups.take(np.setdiff1d(np.arange(len(groups)), kept_back))
     return Links.of(groups, train), pairs
 
 
@@ -104,12 +103,21 @@ def _sample_pairs(links: Links, may_be_first: np.ndarray, rng: np.random.Generat
     return np.stack([firsts, links.neighbours(firsts, rng)], 1)
 
 
-def _signatures(groups: Ragged, photos: int, rng: np.random.Generator) -> np.ndarray:
-    """The same number for groups with the same members: the sum of a random one for each."""
-    photo_numbers = rng.integers(2**62, size=photos)
-    signatures = np.zeros(len(groups), np.int64)
-    np.add.at(signatures, groups.owners, photo_numbers[groups.values])
-    return signatures
+def _in_standard_form(groups: Ragged, photos: int) -> Ragged:
+    """The same links, whatever the order, direction and repeats that they were listed with."""
+    groups = groups.take(np.flatnonzero(groups.lengths > 1))
+    groups = Ragged(groups.offsets, groups.values[np.lexsort((groups.values, groups.owners))])
+
+    # Groups with the same members have the same sum of a random number for each; no others do.
+    photo_numbers = np.random.default_rng(0).integers(2**62, size=photos)
+    sums = np.zeros(len(groups), np.int64)
+    np.add.at(sums, groups.owners, photo_numbers[groups.values])
+    groups = groups.take(np.unique(sums, return_index=True)[1])
+
+    # Ordered by their first two members and their size, which rows without links cannot change.
+    starts = groups.offsets[:-1]
+    keys = groups.lengths, groups.values[starts + 1], groups.values[starts]
+    return groups.take(np.lexsort(keys))
 
 
 def counts(links: Links) -> dict[str, int]:

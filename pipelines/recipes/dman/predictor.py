@@ -11,12 +11,15 @@ import torch
 from vistaray.models.devices import send
 from vistaray.models.dman.network import Dman
 from vistaray.models.dman.scores import photo_scores
+from vistaray.models.encoders.frozen import WeightsUnset
 from vistaray.models.encoders.specs import REGIONS, WHOLE
 from vistaray.models.errors import InputError
 from vistaray.models.metrics import Scores
-from vistaray.pipelines.inputs import splits, targets
+from vistaray.pipelines.inputs import targets
+from vistaray.pipelines.inputs.likeness import identities
 from vistaray.pipelines.inputs.tables import Row
 from vistaray.pipelines.recipes.bundle import Bundle
+from vistaray.pipelines.recipes.dman.truth import note_unseen_labels, truth_of
 from vistaray.pipelines.recipes.predictor import Answers, Loaded, Predictor
 
 TOP_TAGS = 10
@@ -24,100 +27,102 @@ TOP_TAGS = 10
 
 class PhotoPredictor(Predictor):
     def __init__(self, bundle: Bundle, device: torch.device, allow_private: bool) -> None:
-        super().__init__(
-            bundle, device, allow_private, [REGIONS, WHOLE][: 1 + bool(bundle.shape.whole_width)]
-        )
+        outputs = [REGIONS, WHOLE] if bundle.shape.whole_width else [REGIONS]
+        super().__init__(bundle, device, allow_private, outputs)
         self.chunk = 256 if device.type == "cuda" else 32
 
     @cached_property
     def network(self) -> Dman:
-        return self._ready(Dman(self.config, self.shape))
+        with WeightsUnset():
+            network = Dman(self.config, self.shape)
+        return self._ready(network)
+
+    def _zeros(self, count: int, maps: bool) -> dict[str, np.ndarray]:
+        tags = len(self.shape.tags)
+        sizes: dict[str, tuple[int, ...]] = {
+            "embedding": (self.network.embedder.width,),
+            "tags": (tags,),
+            "labels": (len(self.shape.labels),),
+        }
+        if maps and self.bundle.backbone:
+            regions = self.bundle.backbone.spec.shapes[REGIONS][0]
+            sizes["maps"] = (tags, regions)
+        return {name: np.zeros((count, *size), np.float32) for name, size in sizes.items()}
 
     @torch.no_grad()
     def answer(
         self, rows: Sequence[Row], loaded: Loaded | None = None, maps: bool = False
     ) -> Answers:
-        """A row with no readable photo has "seen" false, and zeros. `maps` adds [L, D] for each."""
-        photos, network, shape = self._encode(rows, loaded), self.network, self.shape
+        """A row that is not "readable" has zeros. `maps` adds [L, D] for each."""
+        photos = self._encode(rows, loaded)
         places = np.array(
             [photos.places.get(row.photos[0], -1) if row.photos else -1 for row in rows]
         )
-        seen = places >= 0
-        widths = {
-            "embedding": network.embedder.width,
-            "tags": len(shape.tags),
-            "labels": len(shape.labels),
-        }
-        arrays = {name: np.zeros((len(rows), width), np.float32) for name, width in widths.items()}
-        if maps and self.bundle.backbone:
-            regions = self.bundle.backbone.spec.shapes[REGIONS][0]
-            arrays["maps"] = np.zeros((len(rows), len(shape.tags), regions), np.float32)
-        if seen.any():
-            given = {
-                name: send(array[places[seen]], self.device).float()
+        readable = places >= 0
+        arrays = self._zeros(len(rows), maps)
+        if readable.any():
+            features = {
+                name: send(array[places[readable]], self.device).float()
                 for name, array in photos.features.items()
             }
-            own = targets.tag_numbers(rows, shape.tags).flags(len(shape.tags))[seen]
-            outcome = network.outcome(
-                network(given[REGIONS], given.get(WHOLE), send(own, self.device))
-            )
-            found = outcome._asdict()
+            pixels = features[REGIONS], features.get(WHOLE)
+            own_tags = targets.tag_numbers(rows, self.shape.tags).flags(len(self.shape.tags))
+            logits = self.network(*pixels, send(own_tags[readable], self.device))
+            found = self.network.outcome(logits)._asdict()
             if maps:
-                found["maps"] = network.maps(given[REGIONS], given.get(WHOLE))
+                found["maps"] = self.network.maps(*pixels)
             for name, value in found.items():
-                arrays[name][seen] = value.cpu().numpy()
-        extra = {"seen": seen, "identity": splits.identities(rows, photos.keys)}
-        return Answers(rows, arrays | extra, photos.problems)
+                arrays[name][readable] = value.cpu().numpy()
+        arrays["readable"] = readable
+        arrays |= {"seen": readable, "identity": identities(rows, photos.keys)}
+        return Answers(rows, arrays, photos.problems, photos.keys)
 
     def records(self, answers: Answers) -> list[dict[str, Any]]:
-        arrays, records = answers.arrays, []
+        arrays = answers.arrays
+        records = []
         for number, row in enumerate(answers.rows):
             record: dict[str, Any] = {"id": row.id, "embedding": None, "tags": None, "labels": None}
-            if arrays["seen"][number]:
+            if arrays["readable"][number]:
                 tags = arrays["tags"][number]
-                record |= {
-                    "embedding": arrays["embedding"][number].tolist(),
-                    "tags": {
-                        self.shape.tags[n]: float(tags[n])
-                        for n in np.argsort(-tags, kind="stable")[:TOP_TAGS]
-                    },
-                    "labels": dict(
-                        zip(self.shape.labels, arrays["labels"][number].tolist(), strict=True)
-                    ),
-                }
-            records.append(
-                record | {"note": answers.note(row) if row.photos else "The row has no photo"}
-            )
+                likeliest = np.argsort(-tags, kind="stable")[:TOP_TAGS]
+                labels = arrays["labels"][number].tolist()
+                record["embedding"] = arrays["embedding"][number].tolist()
+                record["tags"] = {self.shape.tags[tag]: float(tags[tag]) for tag in likeliest}
+                record["labels"] = dict(zip(self.shape.labels, labels, strict=True))
+            record["note"] = answers.note(row) if row.photos else "The row has no photo"
+            records.append(record)
         return records
 
     def summary(self) -> str:
         return f"{len(self.shape.tags)} tags, {len(self.shape.labels)} labels"
 
     def schema(self) -> pa.Schema:
-        named = pa.map_(pa.string(), pa.float64())
-        labels = (
-            pa.struct(dict.fromkeys(self.shape.labels, pa.float64()))
-            if self.shape.labels
-            else named
-        )
-        embedding = pa.list_(pa.float32())
+        chances_by_name = pa.map_(pa.string(), pa.float64())
+        labels = chances_by_name  # Parquet cannot hold a struct without fields
+        if self.shape.labels:
+            labels = pa.struct(dict.fromkeys(self.shape.labels, pa.float64()))
         return pa.schema(
             {
                 "id": "string",
-                "embedding": embedding,
-                "tags": named,
+                "embedding": pa.list_(pa.float32()),
+                "tags": chances_by_name,
                 "labels": labels,
                 "note": "string",
             }
         )
 
     def scores(self, answers: Answers) -> tuple[Scores, int]:
-        answers, shape = answers.only(answers.arrays["seen"]), self.shape
-        tags = targets.tag_numbers(answers.rows, shape.tags).flags(len(shape.tags))
-        labels = targets.label_numbers(answers.rows, shape.labels).flags(len(shape.labels))
-        if not (tags.any() or labels.any()):
+        answers = answers.only(answers.arrays["readable"])
+        truth = truth_of(answers.rows, self.shape.tags, self.shape.labels)
+        note_unseen_labels(truth.label_names[len(self.shape.labels) :], self.shape.labels)
+        scores = photo_scores(truth, answers.arrays["tags"], answers.arrays["labels"])
+        counted = truth.tagged
+        if any(not name.startswith("tag_") for name in scores):
+            counted = counted | truth.labelled
+        if not counted.any():
             raise InputError(
                 "No row with a readable photo has a tag or label that the model knows."
             )
-        scores = photo_scores(shape, tags, labels, answers.arrays["tags"], answers.arrays["labels"])
-        return scores, len(tags)
+        if not scores:
+            raise InputError("Only one row has a tag that the model knows: too few to score.")
+        return scores, int(counted.sum())

@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import replace
+from dataclasses import fields, replace
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from vistaray.models.dman.config import DmanConfig
-from vistaray.models.errors import InputError
-from vistaray.pipelines.inputs import splits, targets
+from vistaray.pipelines.inputs import ids, splits, targets
 from vistaray.pipelines.inputs.tables import Roles, Row
 from vistaray.pipelines.recipes.base import Recipe, Variant
 from vistaray.pipelines.recipes.dman import links
@@ -22,19 +21,24 @@ from vistaray.pipelines.runtime.console import Stopwatch
 if TYPE_CHECKING:
     import torch
 
+    from vistaray.models.dman.data import SocialPhotos
     from vistaray.models.dman.embedders import Shape
-    from vistaray.models.dman.task import SocialPhotos
     from vistaray.models.metrics import Scores
     from vistaray.models.ranks import Ranks
     from vistaray.models.task import Outputs, Task
     from vistaray.pipelines.recipes.bundle import Bundle
-    from vistaray.pipelines.recipes.predictor import Answers, Predictor
+    from vistaray.pipelines.recipes.predictor import Answers, CommonScore, Predictor
     from vistaray.pipelines.recipes.prepared import Prepared
     from vistaray.pipelines.runtime.cluster import Cluster
 
 COMPARED_SCORES = (
     *("micro_precision", "micro_recall", "micro_f1", "macro_precision", "macro_recall", "macro_f1"),
     *("map", "p_at_10", "p_at_50", "p_at_10_distance", "p_at_50_distance", "link_auc"),
+)
+# For a table without labels, or with none that is also a tag.
+COMPARED_TAG_SCORES = (
+    *("tag_map", "tag_p_at_10", "tag_p_at_50", "tag_p_at_10_distance", "tag_p_at_50_distance"),
+    "link_auc",
 )
 
 
@@ -51,7 +55,7 @@ class DmanRecipe(Recipe[DmanConfig, "SocialPhotos"]):
         "tag_encoder",
         "held_out_links",
     )
-    headline = ("map", "p_at_50")
+    headline = ("map", "p_at_50", "tag_map", "tag_p_at_50")
     trivial_baseline = "random ranking"
     takes_links = True
     can_index = True
@@ -59,6 +63,7 @@ class DmanRecipe(Recipe[DmanConfig, "SocialPhotos"]):
     def examples(self, request: Request[DmanConfig], rows: list[Row]) -> Examples:
         targets.common_tags(splits.training_rows(rows), 1)  # refuses a table without tags
         if request.links is not None:
+            ids.check_links(request.table, request.links, rows, request.reading)
             return Examples(rows, links.from_table(request.links, rows, request.reading))
         if request.link_by:
             return Examples(rows, links.from_column(rows))
@@ -112,22 +117,29 @@ class DmanRecipe(Recipe[DmanConfig, "SocialPhotos"]):
             "positive_weight": around(config.positive_weight, 3),
         }
 
-    def check_metric(self, metric: str, data: SocialPhotos) -> None:
-        if metric.endswith("_f1") and not data.labels.lengths[data.splits["valid"]].any():
-            raise InputError(f"--metric {metric} needs labels on validation rows. Use map.")
-        if metric == "link_auc" and len(data.held_out["valid"]) < 2:
-            raise InputError("--metric link_auc needs more links than this table has.")
+    def usable_metric(self, metric: str, data: SocialPhotos) -> str:
+        from vistaray.pipelines.recipes.dman.selection import usable_metric
+
+        return usable_metric(metric, data)
 
     def variants(self, config: DmanConfig, prepared: Prepared[SocialPhotos]) -> dict[str, Variant]:
-        return variants(config, scores_links=len(prepared.data.held_out["valid"]) > 1)
+        from vistaray.pipelines.recipes.dman.selection import usable_metrics
+
+        return variants(config, usable_metrics(prepared.data))
 
     def comparison_columns(self, scores: Sequence[str]) -> dict[str, str]:
-        return {name: name for name in COMPARED_SCORES if name in scores}
+        wanted = COMPARED_SCORES if "map" in scores else ()
+        if "p_at_10" not in scores or "map" not in scores:
+            wanted += COMPARED_TAG_SCORES
+        return {name: name for name in wanted if name in scores}
 
     def upgraded_settings(self, saved: Mapping[str, Any]) -> dict[str, Any]:
-        # In 0.1.0 the choice of embedder implied these.
-        is_paper = saved["embedder"] == "paper"
-        return {"whole_photo": not is_paper, "standardize_regions": not is_paper} | dict(saved)
+        """A file that names only a few settings is the user's own, and means just what it says."""
+        is_paper = saved.get("embedder") == "paper"
+        added = {"whole_photo": not is_paper, "standardize_regions": not is_paper}
+        added["weigh_links"] = False
+        lacking = {field.name for field in fields(DmanConfig)} - saved.keys()
+        return added | dict(saved) if lacking == added.keys() else dict(saved)
 
     def shape(self, saved: Mapping[str, Any]) -> Shape:
         from vistaray.models.dman.embedders import Shape
@@ -156,11 +168,11 @@ class DmanRecipe(Recipe[DmanConfig, "SocialPhotos"]):
         return search_page(predictor, hits, query, tags)
 
     def common_score(
-        self, predictors: Sequence[Any], parts: Sequence[Answers]
-    ) -> tuple[str, list[float]]:
+        self, predictors: Sequence[Predictor], parts: Sequence[Answers]
+    ) -> CommonScore:
         from vistaray.pipelines.recipes.dman.contest import shared_map
 
-        return "map", shared_map(predictors, parts)
+        return shared_map(predictors, parts)
 
 
 RECIPE = DmanRecipe()

@@ -2,8 +2,8 @@
 
 import numpy as np
 
+from vistaray.models.dman.data import SocialPhotos
 from vistaray.models.dman.scores import photo_scores
-from vistaray.models.dman.task import SocialPhotos
 from vistaray.models.metrics import Scores, average_precisions
 from vistaray.models.task import Outputs
 from vistaray.pipelines.recipes.prepared import Prepared
@@ -11,32 +11,31 @@ from vistaray.pipelines.recipes.report import plot_per_label, write_predictions
 
 
 def random_ranking_scores(data: SocialPhotos, split: str) -> Scores:
-    rows = data.splits[split]
-    tags = data.tags.take(rows).flags(len(data.shape.tags))
-    labels = data.labels.take(rows).flags(len(data.shape.labels))
+    rows = data.annotated(split)
     rng = np.random.default_rng(0)
-    random_tags = rng.random(tags.shape, np.float32)
-    random_labels = rng.random(labels.shape, np.float32)
-    return photo_scores(data.shape, tags, labels, random_tags, random_labels)
+    random_tags = rng.random((len(rows), len(data.shape.tags)), np.float32)
+    random_labels = rng.random((len(rows), len(data.shape.labels)), np.float32)
+    return photo_scores(data.truth(rows), random_tags, random_labels)
 
 
 def write_report(
     prepared: Prepared[SocialPhotos], outputs: Outputs, split: str, folder: str
 ) -> None:
     """On the labels or, if there are none, on the commonest tags."""
-    data = prepared.data
-    places = data.splits[split]
+    places = prepared.data.splits[split]
+    truth = prepared.data.truth(places)
     ((column, scores),) = outputs.items()
     if column == "labels":
-        names = data.shape.labels
-        truth = data.labels.take(places).flags(len(names))
-        counted = truth.any(1)
+        names = truth.label_names
+        flags = truth.labels
+        counted = truth.labelled
     else:
-        names = data.shape.tags[: scores.shape[1]]
-        truth = data.tags.take(places).flags(len(data.shape.tags))[:, : len(names)]
-        counted = np.ones(len(places), bool)
-    precisions = average_precisions(truth[counted], scores[counted])
+        names = truth.tag_names[: scores.shape[1]]
+        flags = truth.tags[:, : len(names)]
+        counted = truth.tagged
+    precisions = average_precisions(flags[counted], scores[counted])
     plot_per_label(names, precisions, "Average precision", split, folder)
 
     rows = [prepared.rows[place] for place in places]
-    write_predictions(rows, column, names, scores, f"{folder}/{split}_predictions.parquet")
+    path = f"{folder}/{split}_predictions.parquet"
+    write_predictions(rows, column, names[: scores.shape[1]], scores, path)
