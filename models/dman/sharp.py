@@ -29,7 +29,7 @@ class TagVectors(nn.Module):
     def __init__(self, shape: Shape, width: int) -> None:
         super().__init__()
         self.shared = Linear(shape.meaning_width, width) if shape.meaning_width else None
-        self.own = nn.Parameter(torch.randn(len(shape.tags), width) * OWN_VECTOR_SPREAD)
+        self.own = nn.Parameter(torch.empty(len(shape.tags), width).normal_() * OWN_VECTOR_SPREAD)
 
     def forward(self, meanings: Tensor) -> Tensor:
         return self.own + self.shared(meanings) if self.shared else self.own
