@@ -66,7 +66,7 @@ def _is_empty(cell: Any) -> bool:
 
 def _under_roles(frame: pd.DataFrame, names: dict[str, list[str]]) -> pd.DataFrame:
     """The model's fields under their roles' names, whichever of its names each row used."""
-    merged = {}
+    merged: dict[str, list[Any]] = {}
     for role, choices in names.items():
         given = [name for choice in choices for name in frame if plain(name) == plain(choice)]
         if not given:

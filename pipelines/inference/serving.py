@@ -5,9 +5,9 @@ from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from functools import cache
+from importlib import import_module
 from typing import Any
 
-import mlflow.pyfunc
 import pandas as pd
 import pyarrow as pa
 from mlflow.exceptions import MlflowException
@@ -89,12 +89,13 @@ class Served:
 def _keep_every_field() -> None:
     """MLflow drops the fields that a signature does not name, so photos sent under another name
     would be lost without a word. Our models get a request whole, and check it themselves."""
-    enforce = mlflow.pyfunc._enforce_schema
+    pyfunc: Any = import_module("mlflow.pyfunc")
+    enforce = pyfunc._enforce_schema
 
     def enforce_for_others(data: Any, schema: Schema, flavor: str | None = None) -> Any:
         return data if flavor == __name__ else enforce(data, schema, flavor)
 
-    mlflow.pyfunc._enforce_schema = enforce_for_others
+    pyfunc._enforce_schema = enforce_for_others
 
 
 def _accept_every_shape(server: Any, ours: Schema | None, needed: list[str]) -> None:

@@ -59,8 +59,8 @@ class Answers:
 
     rows: Sequence[Row]
     arrays: dict[str, np.ndarray]
-    problems: dict[Source, str] = field(default_factory=dict)  # why each unreadable photo is so
-    keys: dict[Source, str] = field(default_factory=dict)  # of each readable photo's content
+    problems: dict[Source, str]  # why each unreadable photo is so
+    keys: dict[Source, str]  # of each readable photo's content
 
     @classmethod
     def joined(cls, parts: Sequence["Answers"]) -> "Answers":
@@ -79,7 +79,7 @@ class Answers:
         arrays = {name: array[places] for name, array in self.arrays.items()}
         return Answers(rows, arrays, self.problems, self.keys)
 
-    def failures(self, rows: Sequence[Row]) -> list[tuple[Source, str]]:
+    def failures(self, rows: Sequence[Row]) -> list[tuple[Any, str]]:
         return [(p, self.problems[p]) for row in rows for p in row.photos if p in self.problems]
 
     def note(self, row: Row) -> str | None:
@@ -154,7 +154,7 @@ class Predictor(ABC):
         decode = Decoder.of(self.bundle.backbone.spec, self.outputs)
         return Loader(decode, self.most_photos, self.allow_private)
 
-    def photos_of(self, row: Row) -> tuple[Source, ...]:
+    def photos_of(self, row: Row) -> tuple[Any, ...]:
         """Those of a row's photos that the model looks at."""
         return row.photos[: self.most_photos]
 

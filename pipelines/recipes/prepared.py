@@ -1,5 +1,6 @@
 """A table made ready to train on, and the steps that models take to get there."""
 
+import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
@@ -32,9 +33,9 @@ class Prepared(Generic[DataT]):
     def identity(self) -> str:
         """The fingerprint, plus every encoder and pretrained weight that training starts from."""
         initial = [np.ascontiguousarray(a).data for a in getattr(self.data, "initial", {}).values()]
-        return digest(
-            self.fingerprint, *(s.column.folder for s in self.features.values()), *initial
-        )
+        # Without the store's own path, so that a run resumes in a store that has been moved.
+        columns = [os.path.basename(chosen.column.folder) for chosen in self.features.values()]
+        return digest(self.fingerprint, *columns, *initial)
 
 
 def photo_selection(store: str, backbone: Frozen, output: str, keys: Sequence[str]) -> Selection:
@@ -46,6 +47,7 @@ def describe(
     rows: Sequence[Row], sides: np.ndarray, keys: Mapping[str, str], *more: Any
 ) -> tuple[str, Memory, dict[str, Any]]:
     """The rows' fingerprint, what a model will remember of them, and their counts."""
+    # The fingerprint finds the unfinished runs of earlier releases, so its formula stays.
     lines = (
         repr((r.id, r.text, [keys.get(p) for p in r.photos], r.labels, r.tags, r.group))
         for r in rows
