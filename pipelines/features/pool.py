@@ -9,9 +9,10 @@ import torch
 
 from vistaray.models.devices import CPU, device_name, free_card, required_card
 from vistaray.models.errors import VistarayError
-from vistaray.pipelines.runtime.capacity import Capacity, Share
+from vistaray.pipelines.runtime import ray_private
+from vistaray.pipelines.runtime.capacity import Capacity, Node, Share
 from vistaray.pipelines.runtime.cluster import Cluster
-from vistaray.pipelines.runtime.process import own_process, quiet_libraries
+from vistaray.pipelines.runtime.process import environment, own_process, quiet_libraries
 from vistaray.pipelines.runtime.session import unwrapped_errors
 
 Step = Callable[[pa.Table], pa.Table]
@@ -72,7 +73,7 @@ def run_on_ray(
     """`factory(device)` makes each actor's step. `feed` prepares a chunk on a CPU: in tasks of its
     own where the actors hold GPUs, so that cheap nodes can keep them busy, else in the actor.
     If `overlapped`, two threads on each GPU call the step, so one can write while one encodes."""
-    ask_for_nodes(cluster, len(chunks), fed=feed is not None)
+    wanted = ask_for_nodes(cluster, len(chunks), fed=feed is not None)
     capacity = cluster.start()
     on_gpu = capacity.gpus > 0
     import ray
@@ -82,7 +83,11 @@ def run_on_ray(
     context = ray.data.DataContext.get_current().copy()
     context.enable_progress_bars = context.print_on_execution_start = False
     context.execution_options.preserve_order = ordered
-    with ray.data.DataContext.current(context), unwrapped_errors():
+    if capacity.limited and not cluster.local:
+        limits = ray.data.ExecutionResources.for_limits(cpu=max(wanted.cpus, 1), gpu=wanted.gpus)
+        context.execution_options.resource_limits = limits
+    scaling = environment({} if cluster.local else ray_private.DATA_SCALES_WITHIN_LIMITS)
+    with ray.data.DataContext.current(context), scaling, unwrapped_errors():
         # `from_arrow` would first wait for a CPU task for each chunk.
         dataset: Any = ray.data.from_blocks(list(chunks))
         whole = {"batch_size": len(chunks[0]), "batch_format": "pyarrow"}
@@ -111,15 +116,16 @@ def run_on_ray(
             yield done.drop_columns(SIGNATURE)
 
 
-def ask_for_nodes(cluster: Cluster, chunks: int, fed: bool) -> None:
-    """For a pool that does this many chunks. `fed` says that CPUs prepare them."""
+def ask_for_nodes(cluster: Cluster, chunks: int, fed: bool) -> Node:
+    """For a pool that does this many chunks. `fed` says that CPUs prepare them. Returns all
+    that it can use."""
     capacity = cluster.start()
-    if not capacity.gpus:
-        cluster.grow([ONE_CPU] * min(capacity.cpus, chunks), least=[ONE_CPU])
-        return
     gpus = min(capacity.gpus, chunks)
-    cpus = min(capacity.cpus, chunks, gpus * FEEDING_CPUS_PER_GPU) if fed else 0
-    cluster.grow([ONE_GPU] * gpus + [ONE_CPU] * cpus, least=[ONE_GPU])
+    cpus = min(capacity.cpus, chunks)
+    if gpus:
+        cpus = min(cpus, gpus * FEEDING_CPUS_PER_GPU) if fed else 0
+    cluster.grow([ONE_GPU] * gpus + [ONE_CPU] * cpus, least=[ONE_GPU if gpus else ONE_CPU])
+    return Node(cpus, gpus)
 
 
 def _fused(feed: Step, factory: Factory) -> Factory:

@@ -9,6 +9,9 @@ from contextlib import contextmanager
 from typing import Any
 from unittest.mock import patch
 
+# Ray Data's default way of scaling asks for one node more than it is using, whatever its limits,
+# and will start a GPU node for its CPUs. With this in the environment it keeps to the limits.
+DATA_SCALES_WITHIN_LIMITS = {"RAY_DATA_CLUSTER_AUTOSCALER": "V2"}
 Bundles = list[dict[str, float]]  # Ray's word for sets of resources, each on one node
 
 

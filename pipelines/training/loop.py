@@ -79,7 +79,7 @@ class Loop:
     def _train_epoch(self) -> None:
         task, state = self.task, self.state
         batches = task.batches(len(state.history))
-        total = torch.tensor(state.loss, device=task.device)
+        total = torch.full((), state.loss, device=task.device)
         for batch in batches[state.step % len(batches) :]:
             total += self.learner.step(batch, state.step, self.steps)
             state.step += 1

@@ -52,6 +52,14 @@ def test_a_request_for_nodes_reaches_the_autoscaler_until_it_is_withdrawn():
     wait_for(lambda: "unicorn" not in asked_for(), 30)
 
 
+def test_ray_data_can_be_told_to_scale_within_its_limits():
+    from ray.data._internal import cluster_autoscaler
+
+    chosen = {cluster_autoscaler.CLUSTER_AUTOSCALER_ENV_KEY: "V2"}
+    assert chosen == ray_private.DATA_SCALES_WITHIN_LIMITS
+    assert cluster_autoscaler.ClusterAutoscalerVersion("V2")  # `test_scaling.py` shows the effect
+
+
 def test_the_trainer_lacks_only_the_helper_that_needs_a_dashboard(tmp_path):
     from ray.train import RunConfig
 
