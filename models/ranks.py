@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from math import ceil
 from typing import Any, TypeVar
 
 import numpy as np
@@ -23,8 +24,9 @@ class Ranks:
 
     def _share(self, rows: np.ndarray) -> np.ndarray:
         """Equal slices. The last are filled with repeats, which the callers cut off again."""
-        each = -(-len(rows) // self.size)
-        return np.resize(rows, each * self.size)[self.rank * each : (self.rank + 1) * each]
+        each = ceil(len(rows) / self.size)
+        filled = np.resize(rows, each * self.size)
+        return filled[self.rank * each : (self.rank + 1) * each]
 
     def forward(self, run: Callable[[np.ndarray], Tensor], rows: np.ndarray) -> Tensor:
         """`run(rows)`, each rank computing a slice and keeping that slice's gradient path.

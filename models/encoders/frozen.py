@@ -26,12 +26,18 @@ def is_light(module: nn.Module) -> bool:
 class WeightsUnset(TorchFunctionMode):
     """Build a module without drawing the random weights that loading will replace."""
 
-    DRAWS = ("uniform_", "normal_", "kaiming_uniform_", "erfinv_")
+    IN_PLACE = ("uniform_", "normal_", "kaiming_uniform_", "erfinv_")
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if getattr(func, "__name__", "") in self.DRAWS:
+        name = getattr(func, "__name__", "")
+        kwargs = kwargs or {}
+        if name in self.IN_PLACE:
             return args[0] if args else kwargs["tensor"]
-        return func(*args, **kwargs or {})
+        if name in ("rand", "randn"):
+            return torch.zeros(*args, **{key: kwargs[key] for key in kwargs if key != "generator"})
+        if name == "empty_like":  # `trunc_normal_` draws into such tensors until they are in range
+            return torch.zeros_like(*args, **kwargs)
+        return func(*args, **kwargs)
 
 
 SpecT = TypeVar("SpecT", PhotoSpec, TextSpec)

@@ -11,7 +11,7 @@ from torch.utils.checkpoint import checkpoint
 
 from vistaray.models.devices import send
 from vistaray.models.encoders.checked import CheckedEncoder
-from vistaray.models.encoders.frozen import Frozen, feature_key, weights_of
+from vistaray.models.encoders.frozen import Frozen, WeightsUnset, feature_key, weights_of
 from vistaray.models.encoders.specs import SENTENCES, TextSpec
 from vistaray.models.errors import InputError
 from vistaray.models.ragged import Ragged
@@ -54,11 +54,10 @@ def download_text_encoder(name: str, max_tokens: int, half: bool = False) -> Fro
 def build_transformer(settings: dict[str, Any]) -> Any:
     """With weights left unset, for the caller to load."""
     from transformers import AutoConfig, AutoModel
-    from transformers.initialization import no_init_weights
 
     from vistaray.models.encoders.padding import skip_mask_checks
 
-    with no_init_weights():
+    with WeightsUnset():
         model = AutoModel.from_config(AutoConfig.for_model(**settings), dtype=torch.float32)
     if getattr(model, "pooler", None) is not None:
         model.pooler = None

@@ -1,6 +1,7 @@
 """Leaving JPEGs for the GPUs to decode, where a trial shows that the CPUs would starve them."""
 
 import io
+import math
 from collections.abc import Sequence
 
 import numpy as np
@@ -20,6 +21,8 @@ from vistaray.pipelines.runtime.console import note
 FEWEST_PHOTOS = 50_000  # for a trial to be worth its seconds
 TRIAL_PHOTOS = 128
 MOST_PIXELS = 2_000_000  # Pillow skips most of a larger photo, and a GPU decodes it all
+ALLOWED_DIFFERENCE = 2  # from Pillow's pixels, on average, in levels of 255
+END_OF_JPEG = b"\xff\xd9"
 
 
 def is_plain_jpeg(data: bytes) -> bool:
@@ -31,7 +34,7 @@ def is_plain_jpeg(data: bytes) -> bool:
         return False
     ordinary = image.mode == "RGB" and not image.info.keys() & {"icc_profile", "progressive"}
     small = image.width * image.height <= MOST_PIXELS
-    return upright and ordinary and small and data.endswith(b"\xff\xd9")
+    return upright and ordinary and small and data.endswith(END_OF_JPEG)
 
 
 def decode_on(
@@ -48,18 +51,21 @@ def trial(addresses: Sequence[str], backbone: Frozen, cores: float, allow_privat
     and gets the same pixels."""
     fetched = photos.each(lambda address: photos.fetch(address, allow_private), addresses)
     files = [data for data in fetched if isinstance(data, bytes) and is_plain_jpeg(data)]
-    if 2 * len(files) <= len(addresses):
+    if len(files) <= len(addresses) / 2:  # the CPUs would have most of the work anyway
         return False
-    device, decoder = best_device(), Decoder(backbone.spec.size, None)
+    device = best_device()
+    decoder = Decoder(backbone.spec.size, None)
     try:
-        pixels, expected = decode_jpegs(files, decoder.size, device), [*map(decoder, files)]
+        pixels = decode_jpegs(files, decoder.size, device)
+        expected = np.stack([decoder(file) for file in files])
     except (RuntimeError, OSError, UnreadableError):  # a damaged file, or no nvJPEG for this card
         return False
-    if np.abs(pixels - np.stack(expected).astype(int)).mean() > 2:
+    if np.abs(pixels - expected.astype(int)).mean() > ALLOWED_DIFFERENCE:
         return False
     encoder = PhotoEncoder(backbone, [WHOLE], device)
-    here = seconds(lambda: encoder([*decode_jpegs(files, decoder.size, device)]))
-    return here < seconds(lambda: [*map(decoder, files)]) / cores
+    on_card = seconds(lambda: encoder([*decode_jpegs(files, decoder.size, device)]))
+    on_one_core = seconds(lambda: [decoder(file) for file in files])
+    return on_card < on_one_core / cores
 
 
 def gpus_win(
@@ -67,11 +73,12 @@ def gpus_win(
 ) -> bool:
     if len(addresses) < FEWEST_PHOTOS or not backbone.spec.size:
         return False
-    if not (capacity := cluster.start()).gpus:
+    capacity = cluster.start()
+    if not capacity.gpus:
         return False
     import ray
 
     note("Waiting for a GPU, to try whether it decodes these photos sooner than the CPUs.")
-    sample = addresses[:: -(-len(addresses) // TRIAL_PHOTOS)]
+    sample = addresses[:: math.ceil(len(addresses) / TRIAL_PHOTOS)]
     task = ray.remote(num_gpus=1, num_cpus=0)(trial)
     return ray.get(task.remote(sample, backbone, capacity.cpus / capacity.gpus, allow_private))
