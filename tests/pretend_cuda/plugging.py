@@ -79,16 +79,22 @@ def _find_card():
         return False
     # Leaving inference mode would undo half of the setting up.
     if not (getattr(_this_thread, "has_card", False) or torch.is_inference_mode_enabled()):
-        _this_thread.has_card = True
-        CardMode().__enter__()
+        _set_up_thread().__enter__()
     return True
+
+
+def _set_up_thread():
+    """Returns the mode for the thread to enter."""
+    _this_thread.has_card = True
+    # torch.tensor(..., device=) then builds on the host and copies, which the mode can see.
+    torch._C._set_only_lift_cpu_tensors(True)
+    return CardMode()
 
 
 @contextmanager
 def _card_in_this_thread():
-    _this_thread.has_card = True
     try:
-        with CardMode():
+        with _set_up_thread():
             yield
     finally:
         _this_thread.has_card = False
@@ -134,7 +140,6 @@ def _patch_torch():
     torch.backends.cudnn.enabled = False  # its handles need a driver
     torch.accelerator.current_accelerator = lambda *_, **__: None
     torch._C._ensureCUDADeviceGuardSet()
-    torch._C._set_only_lift_cpu_tensors(True)  # torch.tensor(..., device=) then copies, visibly
     torch.__future__.set_overwrite_module_params_on_conversion(True)
     # Optimisers update all weights in a few kernels only for the types that they know.
     optimizer._foreach_supported_types.append(CardTensor)
