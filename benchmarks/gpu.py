@@ -8,16 +8,9 @@ which only shows that the script itself works.
 """
 
 import io
-import sys
-import types
 from collections.abc import Callable
 from importlib.util import find_spec
-from pathlib import Path
 from typing import Any
-
-# Import the models without the package's front door, which needs the command line's libraries.
-sys.modules["vistaray"] = types.ModuleType("vistaray")
-sys.modules["vistaray"].__path__ = [str(Path(__file__).parent.parent)]
 
 import numpy as np
 import timm
@@ -26,9 +19,17 @@ from PIL import Image
 
 from benchmarks import plain
 from vistaray.models.config import DINOV2_SMALL, VGG16
-from vistaray.models.devices import CPU, best_device, seconds, training_precision
-from vistaray.models.dman import config as dman_config
+from vistaray.models.devices import (
+    CPU,
+    best_device,
+    device_name,
+    gpu_precision,
+    half_type,
+    seconds,
+    training_precision,
+)
 from vistaray.models.dman import embedders
+from vistaray.models.dman.config import DmanConfig
 from vistaray.models.dman.links import Links
 from vistaray.models.dman.task import DmanTask, SocialPhotos
 from vistaray.models.encoders.jpeg import decode_jpegs
@@ -38,27 +39,29 @@ from vistaray.models.encoders.text import mean_states
 from vistaray.models.learner import Learner
 from vistaray.models.ragged import Ragged
 from vistaray.models.ranks import Ranks
-from vistaray.models.vistanet import config as vistanet_config
+from vistaray.models.task import Task
+from vistaray.models.vistanet.config import VistaNetConfig
 from vistaray.models.vistanet.data import Reviews, Shape
 from vistaray.models.vistanet.task import LabelledReviews, VistaNetTask
 
 DEVICE = best_device()
 ON_GPU = DEVICE.type == "cuda"
+# The least cosines to the CPU's results. Features are made in float16, and gradients in bfloat16.
+FEATURES_AGREE = 0.999
+GRADIENTS_AGREE = 0.98
 rng = np.random.default_rng(0)
 
 
 def compare(title: str, ours: Callable[[], Any], eager: Callable[[], Any]) -> None:
-    mine, theirs = seconds(ours), seconds(eager)
-    print(
-        f"{title}: {1000 * mine:.1f} ms against {1000 * theirs:.1f} ms, {theirs / mine:.2f}x",
-        flush=True,
-    )
+    mine = seconds(ours)
+    theirs = seconds(eager)
+    times = f"{1000 * mine:.1f} ms against {1000 * theirs:.1f} ms"
+    print(f"{title}: {times}, {theirs / mine:.2f}x", flush=True)
 
 
 def check(title: str, here: Any, on_cpu: Any, least: float) -> None:
-    cosine = torch.cosine_similarity(
-        *(torch.as_tensor(x).cpu().double().ravel() for x in (here, on_cpu)), dim=0
-    )
+    vectors = [torch.as_tensor(x).cpu().double().ravel() for x in (here, on_cpu)]
+    cosine = torch.cosine_similarity(*vectors, dim=0)
     print(f"{title}: cosine to the CPU {cosine:.5f}")
     if not cosine >= least:
         raise SystemExit(f"{title} disagrees with the CPU.")
@@ -70,17 +73,11 @@ def photo_encoding(name: str) -> None:
     size = frozen.spec.size
     pixels = rng.integers(256, size=(1024 if ON_GPU else 2, size, size, 3), dtype=np.uint8)
     encoder = PhotoEncoder(frozen, [REGIONS], DEVICE)
-    check(
-        name,
-        encoder([*pixels[:2]])[REGIONS],
-        PhotoEncoder(frozen, [REGIONS], CPU)([*pixels[:2]])[REGIONS],
-        0.995,
-    )
-    model = (
-        timm.create_model(name, **({"img_size": size} if name == DINOV2_SMALL else {}))
-        .eval()
-        .to(DEVICE)
-    )
+    on_cpu = PhotoEncoder(frozen, [REGIONS], CPU)([*pixels[:2]])
+    check(name, encoder([*pixels[:2]])[REGIONS], on_cpu[REGIONS], FEATURES_AGREE)
+
+    options = {"img_size": size} if name == DINOV2_SMALL else {}
+    model = timm.create_model(name, **options).eval().to(DEVICE)
     batches = (torch.tensor(pixels).permute(0, 3, 1, 2).contiguous() / 255).split(256)
 
     def eager() -> None:
@@ -101,17 +98,20 @@ def text_encoding() -> None:
     model = BertModel(BertConfig(hidden_size=384, intermediate_size=1536)).eval()
     tokens = Ragged.of(rng.integers(1, 30_000, rng.integers(4, 40)) for _ in range(16))
     on_cpu = mean_states(model, tokens, CPU)
-    with training_precision(DEVICE):
-        check("Sentence encoder", mean_states(model.to(DEVICE), tokens, DEVICE), on_cpu, 0.995)
+    with gpu_precision(DEVICE, half_type(DEVICE)):
+        here = mean_states(model.to(DEVICE), tokens, DEVICE)
+    check("Sentence encoder", here, on_cpu, FEATURES_AGREE)
 
 
 def jpeg_decoding() -> None:
     picture = Image.fromarray(rng.integers(256, size=(60, 80, 3), dtype=np.uint8))
-    picture.resize((640, 480)).save(file := io.BytesIO(), "jpeg")
+    file = io.BytesIO()
+    picture.resize((640, 480)).save(file, "jpeg")
     files = [file.getvalue()] * 64
 
     def pillow(data: bytes) -> np.ndarray:
-        (image := Image.open(io.BytesIO(data))).draft(None, (168, 168))
+        image = Image.open(io.BytesIO(data))
+        image.draft(None, (168, 168))
         return np.array(image.resize((168, 168)))
 
     check("JPEG pixels", decode_jpegs(files, 168, DEVICE)[0], pillow(files[0]), 0.999)
@@ -132,24 +132,21 @@ def _lists(count: int, values: int, most: int) -> Ragged:
     )
 
 
+def _gradients(task: Task) -> torch.Tensor:
+    network = Learner(task).network
+    with training_precision(task.device):
+        loss = task.loss(network, task.batches(0)[0])
+    loss.backward()
+    found = [weight.grad for weight in network.parameters() if weight.grad is not None]
+    return torch.cat([gradient.to_dense().ravel() for gradient in found])
+
+
 def training(title: str, make: Callable[[torch.device], Any]) -> tuple[Any, Learner, Any]:
-    """Checks the gradients, and that a step never waits for the card."""
-    gradients = []
-    for device in (CPU, DEVICE):
-        learner = Learner(task := make(device))
-        batch = task.batches(0)[0]
-        with training_precision(device):
-            task.loss(learner.network, batch).backward()
-        gradients.append(
-            torch.cat(
-                [
-                    p.grad.to_dense().ravel()
-                    for p in learner.network.parameters()
-                    if p.grad is not None
-                ]
-            )
-        )
-    check(f"{title} gradients", *gradients[::-1], 0.98)
+    """Checks the gradients, and has torch warn if a step waits for the card."""
+    task = make(DEVICE)
+    check(f"{title} gradients", _gradients(task), _gradients(make(CPU)), GRADIENTS_AGREE)
+    learner = Learner(task)
+    batch = task.batches(0)[0]
     if ON_GPU:
         torch.cuda.set_sync_debug_mode("warn")
         learner.step(batch, 0, 100)
@@ -158,71 +155,63 @@ def training(title: str, make: Callable[[torch.device], Any]) -> tuple[Any, Lear
 
 
 def vistanet_step(preset: str) -> None:
-    config = vistanet_config.VistaNetConfig(
-        **vistanet_config.VistaNetConfig.presets[preset] | {"dropout": 0.0}
+    config = VistaNetConfig(**VistaNetConfig.presets[preset] | {"dropout": 0.0})
+    reviews, sentences, terms = 256, 2000, 40_000
+    inputs = Reviews(
+        sentences=_lists(reviews, sentences, 25),
+        terms=_lists(sentences, terms, 30),
+        photos=_lists(reviews, reviews, 3),
+        features={"photos": _random(reviews, 4096), "text0": _random(sentences, 768)},
     )
-    features = {"photos": _random(256, 4096), "text0": _random(2000, 768)}
-    inputs = Reviews(_lists(256, 2000, 25), _lists(2000, 40_000, 30), _lists(256, 256, 3), features)
-    data = LabelledReviews(
-        Shape([*"12345"], True, 40_000, 200, 768, 4096),
-        inputs,
-        rng.integers(5, size=256),
-        {"train": np.arange(256)},
-        np.array([]),
-    )
+    shape = Shape([*"12345"], True, terms, word_size=200, sentence_width=768, photo_width=4096)
+    labels = rng.integers(5, size=reviews)
+    data = LabelledReviews(shape, inputs, labels, {"train": np.arange(reviews)}, np.array([]))
     task, learner, rows = training(
         f"VistaNet {preset}", lambda device: VistaNetTask(config, data, device, Ranks())
     )
-    if preset == "paper":
-        network, labels = task.build().to(DEVICE), torch.tensor(data.labels[rows]).to(DEVICE)
-        optimizer = torch.optim.RMSprop(network.parameters(), 1e-3, alpha=0.9)
-        compare(
-            "VistaNet paper step",
-            lambda: learner.step(rows, 0, 100),
-            lambda: plain.vistanet_step(
-                network,
-                optimizer,
-                plain.padded_batch(inputs, rows, network.mean_photo),
-                labels,
-                True,
-            ),
-        )
+    if preset != "paper":
+        return
+    network = task.build().to(DEVICE)
+    optimizer = torch.optim.RMSprop(network.parameters(), 1e-3, alpha=0.9)
+    truth = torch.tensor(labels[rows]).to(DEVICE)
+
+    def eager() -> None:
+        batch = plain.padded_batch(inputs, rows, network.mean_photo)
+        plain.vistanet_step(network, optimizer, batch, truth, packed=True)
+
+    compare("VistaNet paper step", lambda: learner.step(rows, 0, 100), eager)
 
 
 def dman_step(preset: str) -> None:
-    config, count = (
-        dman_config.DmanConfig(**dman_config.DmanConfig.presets[preset] | {"dropout": 0.0}),
-        1000 if ON_GPU else 20,
-    )
-    shape = embedders.Shape([*map(str, range(count))], [*"abcde"], 512, 0, 0)
-    links = Links.of(
-        Ragged.of(rng.choice(512, 2, replace=False) for _ in range(2500)), np.ones(512, bool)
-    )
-    splits = {"train": np.arange(512), "valid": np.arange(0, 512, 8)}
+    config = DmanConfig(**DmanConfig.presets[preset] | {"dropout": 0.0})
+    photos = 512
+    tags = 1000 if ON_GPU else 20
+    pairs = Ragged.of(rng.choice(photos, 2, replace=False) for _ in range(2500))
     data = SocialPhotos(
-        shape,
-        np.arange(512),
-        _lists(512, count, 8),
-        _lists(512, 5, 3),
-        links,
-        {},
-        splits,
-        {"regions": _random(512, 49, 512)},
+        shape=embedders.Shape([*map(str, range(tags))], [*"abcde"], 512, 0, 0),
+        photos=np.arange(photos),
+        tags=_lists(photos, tags, 8),
+        labels=_lists(photos, 5, 3),
+        links=Links.of(pairs, np.ones(photos, bool)),
+        held_out={},
+        splits={"train": np.arange(photos), "valid": np.arange(0, photos, 8)},
+        features={"regions": _random(photos, 49, 512)},
     )
     task, learner, step = training(
         f"DMAN {preset}", lambda device: DmanTask(config, data, device, Ranks())
     )
-    if preset == "paper":
-        optimizer = torch.optim.SGD(task.network.embedder.parameters(), config.lr, momentum=0.9)
-        compare(
-            "DMAN paper step",
-            lambda: learner.step(step, 0, 100),
-            lambda: plain.dman_step(task, optimizer, step),
-        )
+    if preset != "paper":
+        return
+    optimizer = torch.optim.SGD(task.network.embedder.parameters(), config.lr, momentum=0.9)
+    compare(
+        "DMAN paper step",
+        lambda: learner.step(step, 0, 100),
+        lambda: plain.dman_step(task, optimizer, step),
+    )
 
 
 if __name__ == "__main__":
-    print(torch.cuda.get_device_name() if ON_GPU else "No GPU: these times say nothing.")
+    print(device_name(DEVICE) if ON_GPU else "No GPU: these times say nothing.")
     for backbone in (DINOV2_SMALL, VGG16):
         photo_encoding(backbone)
     text_encoding()

@@ -7,6 +7,7 @@ from unittest.mock import patch
 import numpy as np
 import pytest
 import torch
+from transformers import AutoConfig, AutoModel
 
 from tests.pretend_cuda import CUDA, in_own_process, pretend_card
 from tests.tiny_encoders import save_tiny_bert
@@ -142,6 +143,24 @@ def test_out_of_memory_takes_fewer_at_a_time_and_at_last_names_a_setting(kind, s
             encoder(inputs)
         with pytest.raises(VistarayError, match="out of GPU memory while loading"):
             build(CUDA)
+
+
+@pytest.mark.parametrize("family", ["bert", "mpnet", "modernbert"])
+@in_own_process
+def test_padding_is_masked_as_transformers_masks_it_but_without_a_wait(family):
+    """MPNet has attention code of its own, and ModernBERT attends within a window."""
+    sizes = {"hidden_size": 32, "intermediate_size": 64, "num_attention_heads": 2}
+    config = AutoConfig.for_model(family, num_hidden_layers=3, local_attention=4, **sizes)
+    plain = AutoModel.from_config(config).eval()
+    ours = text.build_transformer(config.to_dict()).eval()
+    ours.load_state_dict(plain.state_dict(), strict=False)  # ours has no pooler
+    tokens = Ragged.of([range(5, 17), [5, 9, 3], [7] * 6])
+    with torch.no_grad(), pretend_card() as card:
+        ours.to(CUDA)
+        card.reset_counts()
+        found = text.mean_states(ours, tokens, CUDA)
+        assert not card.waits, card.waits
+        torch.testing.assert_close(found.cpu(), text.mean_states(plain, tokens, CPU))
 
 
 def tuned_encoder(bert, device):
