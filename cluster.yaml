@@ -1,6 +1,6 @@
 # A Ray cluster on AWS for vistaray. docs/cluster.md goes from `ray up` to `ray down`.
-# Before the first `ray up`, create the stack in cluster/aws.yaml and fill in the two lines
-# marked EDIT from its outputs.
+# Before the first `ray up`, create the stack in cluster/aws.yaml and fill in the three lines
+# marked EDIT.
 cluster_name: vistaray
 max_workers: 12
 idle_timeout_minutes: 5
@@ -21,6 +21,8 @@ docker:
   run_options:
     - --ulimit nofile=65536:65536
     - -e VISTARAY_BUCKET=my-vistaray-bucket  # EDIT: the stack's Bucket
+    # The default torch cannot be imported without its CUDA wheels, which CPU nodes do not need.
+    - -e CPU_TORCH_INDEX=  # EDIT: the --index-url that PyTorch's install page gives for CPU
     # Only a job's driver talks to MLflow, and drivers run on the head.
     - -e MLFLOW_TRACKING_URI=http://127.0.0.1:5000
     - -e RAY_USAGE_STATS_ENABLED=0
@@ -40,7 +42,7 @@ available_node_types:
       IamInstanceProfile: {Name: vistaray-head}
       MetadataOptions: &metadata {HttpTokens: required}
       BlockDeviceMappings: &disk
-        # A training node holds one copy of the table's features: see docs/training.md.
+        # A node without NVMe keeps its copy of the table's features here: see docs/store.md.
         - DeviceName: /dev/sda1
           Ebs: {VolumeSize: 200, VolumeType: gp3, Encrypted: true}
   gpu:
@@ -49,6 +51,21 @@ available_node_types:
     resources: {CPU: 8, GPU: 1}
     docker:
       worker_image: rayproject/ray:2.61.0-py311-cu130
+      worker_run_options:
+        - --gpus all
+        # Features are staged in TMPDIR. Ray's sockets stay in /tmp, where the head has them.
+        - -v /opt/dlami/nvme/vistaray:/scratch
+        - -e TMPDIR=/scratch
+        - -e RAY_TMPDIR=/tmp
+    initialization_commands:
+      # The image mounts the instance's NVMe disk there while it boots.
+      - timeout 120 sh -c 'until mountpoint -q /opt/dlami/nvme; do sleep 1; done' || echo 'No NVMe disk is mounted, so features are staged on the root disk.'
+      - sudo install -d -m 1777 /opt/dlami/nvme/vistaray
+    worker_setup_commands:  # in place of those below, so torch comes with CUDA
+      - &install >-
+        cd ~/setup &&
+        python -c "import tomllib; print(*tomllib.load(open('pyproject.toml', 'rb'))['project']['dependencies'], sep='\n')" > /tmp/requirements.txt &&
+        pip install --quiet -r /tmp/requirements.txt -c constraints.txt
     node_config:
       InstanceType: g6.2xlarge
       InstanceMarketOptions: {MarketType: spot}
@@ -78,16 +95,17 @@ file_mounts:
 
 setup_commands:
   - >-
-    cd ~/setup &&
-    python -c "import tomllib; print(*tomllib.load(open('pyproject.toml', 'rb'))['project']['dependencies'], sep='\n')" > /tmp/requirements.txt &&
-    pip install --quiet -r /tmp/requirements.txt -c constraints.txt
+    pip install --quiet --no-deps torch torchvision torchcodec -c ~/setup/constraints.txt
+    --index-url "${CPU_TORCH_INDEX:?fill it in, in cluster.yaml}"
+  - *install
 head_setup_commands: []
 worker_setup_commands: []
 
 head_start_ray_commands:
   - ray stop
   - ray start --head --port=6379 --object-manager-port=8076 --autoscaling-config=~/ray_bootstrap_config.yaml --dashboard-host=127.0.0.1
-  - (setsid nohup python ~/setup/mlflow_server.py s3://$VISTARAY_BUCKET/mlflow ~/mlflow >> ~/mlflow.log 2>&1 < /dev/null &)
+  # If MLflow does not start, `ray up` fails and shows the end of its log.
+  - python ~/setup/mlflow_server.py s3://$VISTARAY_BUCKET/mlflow ~/mlflow --background ~/mlflow.log
 worker_start_ray_commands:
   - ray stop
   - ray start --address=$RAY_HEAD_IP:6379 --object-manager-port=8076

@@ -111,9 +111,10 @@ class Database:
     def _back_up_other_schema(self, database: sqlite3.Connection) -> None:
         if (schema := _other_schema(database)) is None:
             return
-        backup = f"{self.store}/mlflow-{schema}.backup.db"
-        with storage.publishing(backup) as draft, _connect(draft) as copy:
-            database.backup(copy)
+        # Named by its content, so that what a failed upgrade leaves cannot replace a good copy.
+        content = database.serialize()
+        backup = f"{self.store}/mlflow-{schema}-{storage.digest(content)[:8]}.backup.db"
+        storage.write_bytes(backup, content)
         note(f"{self.path} was made by another version of MLflow. A copy is kept as {backup}.")
 
     def _fetch(self, for_writing: bool) -> str | None:

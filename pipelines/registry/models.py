@@ -7,13 +7,10 @@ from contextlib import ExitStack, contextmanager
 from importlib.metadata import version
 from typing import Any
 
-from vistaray.models.devices import best_device
 from vistaray.models.errors import InputError, VistarayError
 from vistaray.pipelines import storage
 from vistaray.pipelines.inference.saved import read_bundle, write_bundle
-from vistaray.pipelines.inputs.tables import Reading
 from vistaray.pipelines.recipes.bundle import Bundle
-from vistaray.pipelines.recipes.predictor import Predictor
 from vistaray.pipelines.registry import artifacts
 from vistaray.pipelines.registry.tracking import Run, Tracker, TrackingError
 from vistaray.pipelines.runtime.release import PACKAGE
@@ -137,10 +134,6 @@ def model_folder(model: str | os.PathLike[str], store: str) -> Iterator[str]:
 def load_bundle(model: str | os.PathLike[str], store: str) -> Bundle:
     with model_folder(model, store) as folder:
         return read_bundle(folder)
-
-
-def open_model(model: str | os.PathLike[str], store: str, reading: Reading) -> Predictor:
-    return load_bundle(model, store).predictor(best_device(), reading.allow_private_urls)
 
 
 def _aliases(client: Any, name: str) -> dict[str, str]:

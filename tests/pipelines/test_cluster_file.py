@@ -1,14 +1,17 @@
+import shlex
 import subprocess
 import sys
 from pathlib import Path
 
 import botocore.session
 import pytest
+import ray
 import yaml
 from botocore.validate import validate_parameters
 from ray.autoscaler._private.util import prepare_config, validate_config
 
 from tests.support import ROOT
+from vistaray.jobs import cli
 
 
 @pytest.fixture(scope="module")
@@ -44,6 +47,34 @@ def test_it_is_pinned_closed_and_scales_from_zero(config):
             kind["node_config"]["SecurityGroupIds"]
             and kind["node_config"]["IamInstanceProfile"]["Name"] in stack
         )
+
+
+def test_only_gpu_nodes_get_the_card_the_nvme_and_cuda(config):
+    gpu = config["available_node_types"]["gpu"]
+    options = gpu["docker"]["worker_run_options"]
+    disk, scratch = next(o for o in options if o.startswith("-v "))[3:].split(":")
+    assert {"--gpus all", f"-e TMPDIR={scratch}", "-e RAY_TMPDIR=/tmp"} <= set(options)
+    assert disk in gpu["initialization_commands"][-1]
+    assert "CPU_TORCH_INDEX" not in str(gpu["worker_setup_commands"])
+    for commands in (config["head_setup_commands"], config["worker_setup_commands"]):
+        cpu_torch, the_rest = commands
+        assert [the_rest] == gpu["worker_setup_commands"]
+        unedited = subprocess.run(
+            ["/bin/bash", "-c", cpu_torch], env={"PATH": "/nowhere"}, capture_output=True, text=True
+        )
+        assert unedited.returncode and "CPU_TORCH_INDEX: fill it in" in unedited.stderr
+
+
+def test_the_rayjob_names_what_its_autoscaler_can_start():
+    job = yaml.safe_load((ROOT / "cluster/rayjob.yaml").read_text())["spec"]
+    cpus = gpus = 0
+    for group in job["rayClusterSpec"]["workerGroupSpecs"]:
+        limits = group["template"]["spec"]["containers"][0]["resources"]["limits"]
+        cpus += group["maxReplicas"] * limits["cpu"]
+        gpus += group["maxReplicas"] * limits.get("nvidia.com/gpu", 0)
+    _, arguments, _ = cli._app().parse_args(shlex.split(job["entrypoint"])[3:], exit_on_error=False)
+    assert (arguments.kwargs["cluster_cpus"], arguments.kwargs["cluster_gpus"]) == (cpus, gpus)
+    assert job["rayClusterSpec"]["rayVersion"] == ray.__version__
 
 
 def test_the_stack_passes_cloudformations_linter():

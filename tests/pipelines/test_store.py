@@ -1,6 +1,8 @@
 import errno
 import os
 import shutil
+import signal
+import sys
 import uuid
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -10,13 +12,14 @@ import pytest
 from PIL import Image
 
 import vistaray
-from tests.support import LIGHT, read_rows
+from tests.support import LIGHT, read_rows, running, wait_for
 from vistaray import InputError
 from vistaray.pipelines import storage
 from vistaray.pipelines.features.staging import Selection
 from vistaray.pipelines.features.store import Column, as_keys
 from vistaray.pipelines.registry.tracking import Tracker
 from vistaray.pipelines.storage import claims
+from vistaray.pipelines.storage.running import in_use, keeping_jobs_out
 from vistaray.pipelines.storage.scratch import staging_folder
 
 
@@ -140,3 +143,69 @@ def test_a_claim_holds_while_its_owner_lives_and_lapses_after(folder, monkeypatc
         storage.write_bytes(path, left_behind)
         with claims.claimed(path, owner):
             assert storage.read_bytes(path).startswith(owner.encode())
+
+
+def test_a_claim_that_was_taken_over_is_neither_renewed_nor_released(folder, monkeypatch):
+    monkeypatch.setattr(claims, "RENEW_EVERY_SECONDS", 0.05)
+    path = f"{folder}/name.claim"
+    with claims.claimed(path, "here") as claim:
+        claim.check()
+        assert storage.replace_if(path, lambda content: True, b"there\ntoken\nstamp")
+        with pytest.raises(claims.LostClaimError):
+            wait_for(claim.check, 30)
+    assert storage.read_bytes(path) == b"there\ntoken\nstamp"
+
+
+def test_of_those_who_find_a_lapsed_claim_one_takes_it(folder):
+    storage.write_bytes(path := f"{folder}/name.claim", b"lapsed")
+
+    def take_over(number):
+        return storage.replace_if(path, b"lapsed".__eq__, str(number).encode())
+
+    with ThreadPoolExecutor(8) as pool:
+        winners = [number for number, won in enumerate(pool.map(take_over, range(8))) if won]
+    assert winners == [int(storage.read_bytes(path))]
+
+
+def test_prune_spares_a_running_job_and_a_model_that_is_not_registered(copies, folder):
+    extract(copies, folder)
+    running_job, safe, killed = (f"{folder}/runs/{digit * 16}" for digit in "abc")
+    for run in (running_job, safe, killed):
+        storage.write_bytes(f"{run}/train/checkpoint.safetensors", b"state")
+    storage.write_bytes(f"{safe}/model/MLmodel", b"model")
+
+    def prune():
+        return vistaray.store("prune", older_than=0, storage=folder)
+
+    with in_use(folder):
+        with claims.claimed(f"{running_job}.claim", "another machine"):
+            assert list(prune().freed) == [f"runs/{'c' * 16}"]
+        assert list(prune().freed) == [f"runs/{'a' * 16}"]
+        assert extract(copies, folder) == (0, 12, 0)
+    pruned = prune()
+    assert pruned.parts == {f"runs/{'b' * 16}": 10} and "not registered yet" in str(pruned)
+
+
+def test_a_suspended_job_is_running_and_a_killed_one_is_not(tmp_path):
+    storage.write_bytes(f"{tmp_path}/features/v1/manifest/used", b"")
+    script = "import sys, time; from vistaray.pipelines.storage.running import in_use\n"
+    script += "with in_use(sys.argv[1]): print('in', flush=True); time.sleep(600)"
+    with running([sys.executable, "-c", script, tmp_path]) as job:
+        wait_for(job.log)
+        job.send_signal(signal.SIGSTOP)
+        os.utime(next(tmp_path.glob("running/*")), (0, 0))
+        assert not vistaray.store("prune", older_than=0, storage=tmp_path).freed
+    assert not vistaray.store("prune", older_than=0, storage=tmp_path).parts
+
+
+def test_a_job_waits_for_pruning_to_end(tmp_path, capsys):
+    def job():
+        with in_use(str(tmp_path)):
+            return True
+
+    with ThreadPoolExecutor(1) as pool:
+        with keeping_jobs_out(str(tmp_path)):
+            started = pool.submit(job)
+            wait_for(lambda: "store prune" in capsys.readouterr().err, 30)
+            assert not started.done()
+        assert started.result()
