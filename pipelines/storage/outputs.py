@@ -22,10 +22,14 @@ def spreadsheet_safe(text: str) -> str:
     return f"'{text}" if formula and not re.fullmatch(r"-\d+(\.\d+)?", text) else text
 
 
+def _json_line(row: dict[str, Any]) -> bytes:
+    return f"{json.dumps(row, ensure_ascii=False)}\n".encode(errors="backslashreplace")
+
+
 def _jsonl(path: str, chunks: Chunks, schema: pa.Schema) -> None:
-    with open(path, "w", encoding="utf-8", errors="backslashreplace") as file:
+    with open(path, "wb") as file:
         for chunk in chunks:
-            file.writelines(json.dumps(row, ensure_ascii=False) + "\n" for row in chunk)
+            file.writelines(map(_json_line, chunk))
 
 
 def _csv(path: str, chunks: Chunks, schema: pa.Schema) -> None:
@@ -61,6 +65,18 @@ def writer_for(path: str) -> Callable[[Chunks, pa.Schema], None]:
             write(draft, chunks, schema)
 
     return publish
+
+
+def write_new_table(path: str, rows: Iterable[dict[str, Any]]) -> None:
+    """As JSON Lines. A table that is there already must be this very one."""
+    content = b"".join(map(_json_line, rows))
+    if not storage.is_file(path):
+        storage.write_bytes(path, content)
+    elif storage.read_bytes(path) != content:
+        raise InputError(
+            f"{path} already holds another table, which would be lost. Move or delete it, or "
+            "choose another destination."
+        )
 
 
 def _real(path: str) -> str:

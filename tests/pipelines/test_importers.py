@@ -150,3 +150,14 @@ def test_pascal_joins_tags_and_owners(imported, table):
 def test_the_wrong_folder_is_named(imported):
     with pytest.raises(vistaray.InputError, match=r"has no labelResultAll\.txt"):
         imported("mvsa", {"other.txt": ""})
+
+
+def test_a_table_in_the_destination_is_never_replaced(imported, tmp_path):
+    files = {"labelResultAll.txt": "0\tneutral,neutral\n", "data/0.txt": "fine"}
+    assert imported("mvsa", files) == imported("mvsa", files)
+    (table := tmp_path / "out" / "reviews.jsonl").write_text("mine")
+    with pytest.raises(vistaray.InputError, match="already holds another table"):
+        imported("mvsa", files)
+    with pytest.raises(vistaray.InputError, match="already holds another table"):
+        vistaray.import_("mvsa", tmp_path / "source", table)
+    assert table.read_text() == "mine"

@@ -16,6 +16,7 @@ from vistaray import InputError
 from vistaray.pipelines.inputs import cells, ids, targets
 from vistaray.pipelines.inputs.tables import Reading, Row, read_rows, stream_rows
 from vistaray.pipelines.recipes import recipe_named
+from vistaray.pipelines.storage.outputs import output_apart_from
 
 WORDS = ("dog", "cat", "sky", "sea", "sun", "car")
 TRIPLES = list(itertools.combinations(WORDS, 3))
@@ -313,3 +314,13 @@ def test_a_part_without_a_split_is_named_and_a_split_column_comes_first(tmp_path
     for name in ("extra.jsonl", "train.jsonl"):
         write_rows(folder / name, [{"text": "a", "label": 1, "split": "valid"}])
     assert [row.split for row in trained(folder)] == ["valid", "test", "valid"]
+
+
+@pytest.mark.parametrize("output", ["data/a.jsonl", "data/new.csv", "link/a.jsonl", "far.jsonl"])
+def test_predictions_never_replace_or_join_the_parts_of_their_input(tmp_path, output):
+    folder = folder_of(tmp_path, ["a.jsonl"])
+    (tmp_path / "link").symlink_to(folder)
+    (folder / "b.jsonl").symlink_to(write_rows(tmp_path / "far.jsonl", [{"text": "b"}]))
+    with pytest.raises(InputError, match="is in the input folder"):
+        vistaray.predict("models:/any/1", folder, output=tmp_path / output, storage=tmp_path)
+    assert output_apart_from(folder, f"{folder}-2.csv", "--output") == f"{folder}-2.csv"

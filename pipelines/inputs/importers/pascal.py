@@ -48,7 +48,7 @@ def pascal_voc(source: Source, tags_table: Any, reading: Reading) -> Iterator[di
 
     tags: dict[str, list[str]] = defaultdict(list)
     if tags_table is None:
-        note("PASCAL VOC has no tags, and training needs them. Import again with --tags TABLE.")
+        note("PASCAL VOC has no tags, and training needs them. Give them with --tags TABLE.")
     else:  # a spreadsheet drops the ids' leading zeros
         for row in read_rows(
             tags_table, Columns(("id", "tags"), (), reading.columns), reading.encoding
