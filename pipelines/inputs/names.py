@@ -110,6 +110,12 @@ def divided_on_spaces(column: Sequence[Written], are_tags: bool) -> list[tuple[s
     ]
 
 
+def numbers_by_tag(tags: Sequence[str]) -> dict[str, int]:
+    """A model of 0.1.0 may know #sky, which a table now gives as sky."""
+    numbers = {tag.lstrip("#"): number for number, tag in enumerate(tags)}
+    return numbers | {tag: number for number, tag in enumerate(tags)}
+
+
 def known_tags(cell: Written, known: Collection[str], has_phrases: bool) -> list[str]:
     """Those of a model's tags that a cell holds. `has_phrases` is whether any of them has a space.
     No other cell is looked at, so a row is read the same alone as in any table."""

@@ -74,15 +74,9 @@ def common_tags(train: Sequence[Row], most: int) -> list[str]:
     return sorted(counts, key=lambda tag: (-counts[tag], tag))[:most]
 
 
-def numbers_by_tag(tags: Sequence[str]) -> dict[str, int]:
-    """A model of 0.1.0 may know #sky, which a table now gives as sky."""
-    numbers = {tag.lstrip("#"): number for number, tag in enumerate(tags)}
-    return numbers | {tag: number for number, tag in enumerate(tags)}
-
-
 def tag_numbers(rows: Sequence[Row], tags: Sequence[str]) -> Ragged:
     """Unknown tags are dropped."""
-    numbers = numbers_by_tag(tags)
+    numbers = names.numbers_by_tag(tags)
     has_phrases = any(" " in tag for tag in tags)
 
     def known(row: Row) -> list[int]:

@@ -1,126 +1,178 @@
-"""Adding a table's photos to an index, encoding only those that it lacks."""
+"""Making an index, and keeping it in step with its library. Only what it lacks is encoded."""
 
-import os
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
 
-import numpy as np
 import pyarrow as pa
 
-from vistaray.models.devices import best_device
-from vistaray.models.errors import InputError
+from vistaray.models.errors import InputError, VistarayError
 from vistaray.pipelines import storage
-from vistaray.pipelines.features.manifest import survey
 from vistaray.pipelines.inference.saved import write_bundle
 from vistaray.pipelines.inference.stream import answers_for
-from vistaray.pipelines.inputs import photos, splits
+from vistaray.pipelines.inference.tables import Inference
 from vistaray.pipelines.inputs.photos import Failures
-from vistaray.pipelines.inputs.tables import Reading, Row, positions_by_id
+from vistaray.pipelines.inputs.tables import Row
 from vistaray.pipelines.recipes.bundle import Bundle
 from vistaray.pipelines.recipes.predictor import Answers
-from vistaray.pipelines.search.index import Index
+from vistaray.pipelines.search import changes, layout
+from vistaray.pipelines.search.addresses import unsigned
+from vistaray.pipelines.search.changes import Changes, Entry
+from vistaray.pipelines.search.index import Index, weights_digest
+from vistaray.pipelines.search.library import Library, content_number
+from vistaray.pipelines.storage.claims import Claim, TakenError, claimed
 
 SEGMENT_ROWS = 32_768
 
 
+@dataclass(frozen=True)
+class Update:
+    """What the user asks of an index."""
+
+    rows: Sequence[Row]
+    sync: bool = False
+    remove: Sequence[str] = ()
+
+
+@dataclass(frozen=True)
+class Outcome:
+    rows: int  # that the index holds now
+    photos: dict[str, int]
+    moved: int
+    removed: int
+
+
+@contextmanager
+def _claimed(folder: str) -> Iterator[Claim]:
+    layout.check_output(folder)  # first, since the claim is itself a file in the folder
+    with ExitStack() as stack:
+        try:
+            claim = stack.enter_context(claimed(f"{folder}/{layout.CLAIM}"))
+        except TakenError:
+            raise VistarayError(
+                f"Another job is writing to {folder}. Run the command again once it has ended."
+            ) from None
+        yield claim
+
+
 def _open(folder: str, bundle: Bundle, uri: str) -> Index:
-    weights = storage.digest(
-        *(np.ascontiguousarray(bundle.weights[k]).tobytes() for k in sorted(bundle.weights))
-    )
-    if os.path.isfile(folder):
-        raise InputError(f"--output {folder} is a file. An index is a folder.")
-    index = Index.new(folder, {"uri": storage.redacted(uri), "weights": weights}, bundle.shape.tags)
-    if index.manifest["model"]["weights"] != weights:
+    model = {"uri": storage.redacted(uri), "weights": weights_digest(bundle)}
+    index = Index.new(folder, model, bundle.shape.tags)
+    if index.manifest["model"]["weights"] != model["weights"]:
         raise InputError(
             f"{folder} was made with another model ({index.manifest['model']['uri']}), whose "
             f"embeddings do not compare with this one's. Use {folder}/model, or a new --output."
         )
-    if not index.published:
-        if (there := storage.read_json(f"{folder}/model/vistaray.json")) and not storage.is_file(
-            f"{folder}/model/.index"
-        ):
-            raise InputError(
-                f"{folder}/model already holds a {there['model']} model. Choose another --output."
-            )
-        storage.write_bytes(f"{folder}/model/.index", b"")
-        with tempfile.TemporaryDirectory(prefix="vistaray-") as scratch:
-            write_bundle(bundle, scratch)
-            storage.copy_folder(scratch, f"{folder}/model")
+    if index.published:
+        index.check_whole()
+        layout.erase_unlisted(folder, index.manifest)  # what a killed job left
     return index
 
 
-def _lacking(
-    index: Index, rows: Sequence[Row], stamps: dict[str, str], reading: Reading
-) -> tuple[list[Row], dict[str, int]]:
-    """The rows to encode, and for those whose file has changed, the place that they replace."""
-    if not len(index):
-        return list(rows), {}
-    places = {name: place for place, name in enumerate(index.photos["id"].to_pylist())}
-    todo, replaces = [], {}
-    for row in rows:
-        if row.id in places:
-            (address,), (held,) = row.photos, index.photos.slice(places[row.id], 1).to_pylist()
-            if stamps[address] and stamps[address] == held["stamp"]:
-                continue
-            (key,) = photos.each(
-                lambda a: storage.digest(photos.fetch(a, reading.allow_private_urls)), [address]
-            )
-            if (
-                isinstance(key, str)
-                and splits.identities([row], {address: key})[0] == held["content"]
-            ):
-                continue
-            if address != held["photo"]:
-                raise InputError(
-                    f"{row.where}: the index already has id {row.id!r}, for another photo "
-                    f"({storage.redacted(held['photo'])}). Give the new photo an id of its own."
-                )
-            replaces[row.id] = places[row.id]
-        todo.append(row)
-    return todo, replaces
+def _copy_model(bundle: Bundle, folder: str) -> None:
+    storage.write_bytes(f"{folder}/{layout.MARKER}", b"")
+    with tempfile.TemporaryDirectory(prefix="vistaray-") as scratch:
+        write_bundle(bundle, scratch)
+        storage.copy_folder(scratch, f"{folder}/{layout.MODEL}")
 
 
-def add_photos(
-    folder: str, bundle: Bundle, uri: str, rows: Sequence[Row], reading: Reading
-) -> tuple[Index, dict[str, int]]:
-    positions_by_id(rows, "An index needs every id to be different.")
-    addresses = list(dict.fromkeys(photo for row in rows for photo in row.photos))
-    failures = Failures(len(addresses), reading.max_unreadable, folder)
-    stamps = survey(addresses, reading, failures)
-    failures.report()
-    present = [row for row in rows if row.photos and row.photos[0] in stamps]
-    index = _open(folder, bundle, uri)
-    todo, replaces = _lacking(index, present, stamps, reading)
+def _in_segments(parts: Iterable[Answers]) -> Iterator[Answers]:
+    """The answers for the readable photos, about a segment at a time."""
+    waiting = []
+    count = 0
+    for answers in parts:
+        waiting.append(answers.only(answers.arrays["readable"]))
+        count += len(waiting[-1].rows)
+        if count >= SEGMENT_ROWS:
+            yield Answers.joined(waiting)
+            waiting = []
+            count = 0
+    if count:
+        yield Answers.joined(waiting)
 
-    def flush(parts: list[Answers]) -> int:
-        done = Answers.joined(parts)
-        done = done.only(done.arrays["seen"])
-        if done.rows:
-            ids, places = [row.id for row in done.rows], [row.photos[0] for row in done.rows]
-            columns = {
-                "id": ids,
-                "photo": places,
-                "stamp": [stamps[a] for a in places],
-                "content": done.arrays["identity"],
-            }
-            index.append(
-                pa.table(columns),
-                done.arrays["embedding"],
-                done.arrays["tags"],
-                [replaces[i] for i in ids if i in replaces],
-            )
-        parts.clear()
-        return len(done.rows)
 
-    predictor = bundle.predictor(best_device(), reading.allow_private_urls)
-    encoded, waiting = 0, []
-    for answers in answers_for(predictor, lambda: todo, reading, folder):
-        waiting.append(answers)
-        if sum(len(part.rows) for part in waiting) >= SEGMENT_ROWS:
-            encoded += flush(waiting)
-    encoded += flush(waiting) if waiting else 0
-    if not len(index):
-        raise InputError("No row has a photo that can be read.")
-    index.speed_up()
-    cached = len(present) - len(todo)
-    return index, {"encoded": encoded, "cached": cached, "unreadable": len(rows) - encoded - cached}
+def _append(index: Index, answers: Answers, library: Library, plan: Changes) -> None:
+    ids = [row.id for row in answers.rows]
+    addresses = [row.photos[0] for row in answers.rows]
+    columns = {
+        "id": ids,
+        "photo": [unsigned(address) for address in addresses],
+        "stamp": [library.stamps[address] for address in addresses],
+        "content": [content_number(answers.keys[address]) for address in addresses],
+    }
+    replaces = [plan.replaces[name] for name in ids if name in plan.replaces]
+    index.append(pa.table(columns), answers.arrays["embedding"], answers.arrays["tags"], replaces)
+
+
+def _with_entries(photos: pa.Table, entries: Sequence[Entry]) -> pa.Table:
+    """An index's table of photos, with these entries' ids, addresses and stamps."""
+    columns = photos.to_pydict()
+    for entry in entries:
+        columns["id"][entry.place] = entry.id
+        columns["photo"][entry.place] = entry.photo
+        columns["stamp"][entry.place] = entry.stamp
+    return pa.table(columns, photos.schema)
+
+
+def _encode(
+    bundle: Bundle, rows: Sequence[Row], inference: Inference, failures: Failures
+) -> Iterator[Answers]:
+    if rows:
+        yield from answers_for(
+            inference.predictor(bundle),
+            lambda: rows,
+            inference.reading,
+            inference.store,
+            failures,
+            inference.compute,
+            inference.watch,
+        )
+
+
+def update_index(
+    folder: str, bundle: Bundle, uri: str, update: Update, inference: Inference
+) -> Outcome:
+    """Nothing leaves the index until all else has succeeded."""
+    with _claimed(folder) as claim:
+        index = _open(folder, bundle, uri)
+        entries = changes.entries_of(index, len(update.rows))
+        rows = changes.with_index_ids(update.rows)
+        without_photo = len(update.rows) - len(rows)
+
+        known_ids = {entry.id for entry in entries} | {row.id for row in rows}
+        unwanted = changes.ids_to_remove(update.remove, known_ids)
+        leaving = [entry for entry in entries if entry.id in unwanted]
+        entries = [entry for entry in entries if entry.id not in unwanted]
+        rows = changes.without_removed(rows, leaving, unwanted)
+        removed = {entry.place for entry in leaving}
+
+        addresses = list(dict.fromkeys(row.photos[0] for row in rows))
+        # Failures count against the whole table, and are listed in the store: a list in the index
+        # would keep the addresses of photos that have left it.
+        failures = Failures(len(addresses), inference.reading.max_unreadable, inference.store)
+        library = Library(addresses, inference.reading.allow_private_urls, failures)
+        rows = changes.without_repeats(rows, library)
+        plan = changes.plan(entries, rows, library, update.sync)
+
+        encoded = 0
+        for answers in _in_segments(_encode(bundle, plan.to_encode, inference, failures)):
+            claim.check()
+            if not index.published:
+                _copy_model(bundle, folder)
+            _append(index, answers, library, plan)
+            encoded += len(answers.rows)
+        failures.report()
+
+        # Only --remove may empty an index.
+        if not index.published or (plan.dropped and len(index) == len(removed | plan.dropped)):
+            spared = ", so the index is left as it was" if index.published else ""
+            raise InputError(f"No row has a photo that can be read{spared}.")
+        if index.manifest["segments"]:
+            claim.check()
+            index.rewrite(_with_entries(index.photos, plan.entries), removed | plan.dropped)
+            index.speed_up()
+
+    unreadable = without_photo + len(rows) - encoded - plan.unchanged
+    counts = {"encoded": encoded, "cached": plan.unchanged, "unreadable": unreadable}
+    return Outcome(len(index), counts, plan.moved, len(removed | plan.dropped))

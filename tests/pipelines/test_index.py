@@ -3,6 +3,7 @@ import pyarrow as pa
 from hypothesis import given
 from hypothesis import strategies as st
 
+from vistaray.models.vectors import unit
 from vistaray.pipelines.search import nearest
 from vistaray.pipelines.search.index import Index
 
@@ -16,7 +17,7 @@ def test_best_is_a_stable_sort(seed, size, count):
 def test_faiss_agrees_with_exact_search_as_the_index_grows(tmp_path, monkeypatch):
     monkeypatch.setattr(nearest, "EXACT_UP_TO", 16 * 1000)
     rng = np.random.default_rng(0)
-    vectors = nearest.unit(
+    vectors = unit(
         rng.normal(size=(40, 16))[rng.integers(40, size=8500)] + 0.5 * rng.normal(size=(8500, 16))
     )
     index = Index.new(str(tmp_path), {}, ["tag"])
