@@ -9,7 +9,6 @@ import json
 import re
 import uuid
 from collections.abc import Iterable, Iterator
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
 import numpy as np
@@ -74,10 +73,10 @@ class Column:
     def _shards(self) -> Iterator[tuple[str, np.ndarray]]:
         paths = {entry.path for entry in storage.listing(self.folder)}
         names = sorted(p[:-5] for p in paths if p.endswith(".keys") and f"{p[:-5]}.arrow" in paths)
-        with ThreadPoolExecutor(storage.CONNECTIONS if storage.is_s3(self.folder) else 1) as pool:
-            listed = pool.map(lambda name: storage.read_bytes(f"{name}.keys"), names)
-            for name, keys in zip(names, listed, strict=True):
-                yield f"{name}.arrow", np.frombuffer(keys, KEY)
+        threads = storage.CONNECTIONS if storage.is_s3(self.folder) else 1
+        listed = storage.in_threads(storage.read_bytes, [f"{name}.keys" for name in names], threads)
+        for name, keys in zip(names, listed, strict=True):
+            yield f"{name}.arrow", np.frombuffer(keys, KEY)
 
     def keys(self) -> np.ndarray:
         return np.unique(np.concatenate([as_keys([]), *(keys for _, keys in self._shards())]))
@@ -103,6 +102,5 @@ class Column:
                     raise VistarayError(f"{path} is damaged. Delete it and run again.") from None
                 out[targets] = values.reshape(-1, *out.shape[1:])[sources]
 
-        with ThreadPoolExecutor(8 if storage.is_s3(self.folder) else 1) as pool:
-            list(pool.map(lambda job: copy(*job), work))
+        storage.in_threads(lambda job: copy(*job), work, 8 if storage.is_s3(self.folder) else 1)
         return filled

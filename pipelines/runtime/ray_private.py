@@ -16,18 +16,22 @@ Bundles = list[dict[str, float]]  # Ray's word for sets of resources, each on on
 
 
 @contextmanager
-def local_start() -> Iterator[None]:
-    """A `ray.init` inside this block binds to loopback, and starts no dashboard process.
+def on_loopback() -> Iterator[None]:
+    """For a `ray.init` inside this block. Ray reads its variable for this when it is imported,
+    which the caller may have done."""
+    from ray._private import ray_constants
 
-    Ray reads its variable for loopback when it is imported, which the caller may have done. And
-    even when told to serve nothing, the dashboard process asks the cloud metadata addresses.
-    """
-    from ray._private import ray_constants, services
+    with patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False):
+        yield
 
-    with (
-        patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False),
-        patch.object(services, "start_api_server", return_value=("", None)),
-    ):
+
+@contextmanager
+def without_dashboard() -> Iterator[None]:
+    """Likewise. Even when told to serve nothing, the dashboard's process asks the cloud metadata
+    addresses, and no setting stops it."""
+    from ray._private import services
+
+    with patch.object(services, "start_api_server", return_value=("", None)):
         yield
 
 

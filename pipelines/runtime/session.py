@@ -92,7 +92,7 @@ def _started() -> Iterator[None]:
     # Ray's socket paths must stay under 107 bytes, which a deep TMPDIR would break.
     folder = tempfile.mkdtemp(prefix="vr", dir="/tmp")
     keep_logs = _debugging()
-    with environment(loopback), ray_private.local_start():
+    with environment(loopback), ray_private.on_loopback(), ray_private.without_dashboard():
         try:
             ray_private.init_in(
                 folder,
