@@ -1,5 +1,6 @@
 """How DMAN is trained and scored."""
 
+import math
 from collections.abc import Callable
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -29,6 +30,7 @@ from vistaray.models.task import Finding, Outputs, Task
 INFERENCE_BATCH = 32
 CARD_ROOM = 0.5  # the features may take this share of a card; the rest is for training
 PHOTOS_TO_STANDARDIZE_BY = 128  # each has dozens of regions
+MOST_UNTAGGED_BATCHES = 3  # a step takes so many besides its tagged one, which bounds its memory
 Network = Callable[..., Any]  # a `Dman`, or DDP around one
 
 
@@ -164,19 +166,46 @@ class DmanTask(Task):
 
     # Training
 
-    def _anchors(self) -> np.ndarray:
-        """The training rows that some loss learns from. Any other would only thin the batches."""
-        rows = self.data.tagged("train")
-        if self.config.classifier == "full":
-            rows = np.union1d(rows, self.data.labelled("train"))
-        if self.link_use.loss_weight:
-            rows = np.union1d(rows, np.flatnonzero(self.link_use.links.linked))
-        return rows
-
     def one_pass(self, rng: np.random.Generator, batch_size: int) -> list[Step]:
-        anchors, partners = self.link_use.links.pair_up(self._anchors(), rng)
+        """Over the tagged rows."""
+        anchors, partners = self.link_use.links.pair_up(self.data.tagged("train"), rng)
         cuts = (slice(start, start + batch_size) for start in range(0, len(anchors), batch_size))
         return [Step(anchors[cut], partners[cut], int(rng.integers(2**62))) for cut in cuts]
+
+    def _untagged_anchors(self) -> np.ndarray:
+        """The untagged training rows that have labels or links to teach."""
+        rows = self.splits["train"]
+        teaches = np.zeros(len(rows), bool)
+        if self.config.classifier == "full":
+            teaches |= self.data.labels.lengths[rows] > 0
+        if self.link_use.loss_weight:
+            teaches |= self.link_use.links.linked[rows]
+        return rows[teaches & (self.data.tags.lengths[rows] == 0)]
+
+    def batches(self, epoch: int) -> list[Step]:
+        """The steps that the tagged rows alone would take, with the untagged ones added to them.
+        Shuffled in among them, those would leave the tags many more steps of a few rows each, and
+        the noise of such steps makes the tags worse."""
+        steps = super().batches(epoch)
+        untagged = self._untagged_anchors()
+        if not len(untagged):
+            return steps
+        batch_size = self.config.batch_size
+        rng = np.random.default_rng([self.config.seed, epoch, 1])
+        while len(untagged) > len(steps) * MOST_UNTAGGED_BATCHES * batch_size:
+            steps += self.one_pass(rng, batch_size)
+
+        # Where a small table is repeated within the epoch, its untagged rows are repeated too.
+        larger_part = max(len(untagged), len(self.data.tagged("train")))
+        steps_in_pass = min(math.ceil(larger_part / batch_size), len(steps))
+        additions: list[np.ndarray] = []
+        while len(additions) < len(steps):
+            anchors_and_partners = np.stack(self.link_use.links.pair_up(untagged, rng))
+            additions += np.array_split(anchors_and_partners, steps_in_pass, axis=1)
+        return [
+            Step(np.append(step.anchors, anchors), np.append(step.partners, partners), step.seed)
+            for step, (anchors, partners) in zip(steps, additions, strict=False)
+        ]
 
     def _tag_losses(self, logits: Tensor, targets: np.ndarray) -> Tensor:
         """[B]: summed over tags, and averaged over the views that are trained."""

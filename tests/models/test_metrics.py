@@ -43,3 +43,29 @@ def test_precision_at_k_and_calibration_error():
     assert metrics.precision_at(2, relevant, scores) == 0.5
     error = metrics.calibration_error(np.array([0.95, 0.95, 0.55, 0.55]), np.array([1, 0, 1, 0]))
     assert error == pytest.approx((0.45 + 0.05) / 2)
+
+
+@given(SEEDS)
+def test_precision_at_k_does_not_depend_on_the_order_of_tied_rows(rng):
+    relevant = rng.random((12, 3)) < 0.5
+    scores = rng.integers(3, size=(12, 3))
+    order = rng.permutation(12)
+    shuffled = metrics.precision_at(5, relevant[order], scores[order])
+    assert metrics.precision_at(5, relevant, scores) == pytest.approx(shuffled)
+    assert metrics.precision_at(5, relevant, 0 * scores) == pytest.approx(relevant.mean())
+
+
+def test_a_label_that_the_model_lacks_is_always_missed():
+    truth = np.array([[1, 1], [0, 1], [1, 1]])
+    scores = metrics.label_scores(truth, np.array([[0.9], [0.1], [0.8]]))
+    assert scores["map"] == scores["macro_f1"] == 0.5
+    assert scores["micro_recall"] == 2 / 5 and scores["micro_precision"] == 1
+
+
+@given(SEEDS, st.integers(0, 5))
+def test_a_resampled_map_is_the_map_of_the_resampled_rows(rng, known):
+    truth = (rng.random((15, 5)) < 0.15).astype(np.float32)
+    scores = rng.random((15, known)).round(1)
+    sample = rng.integers(15, size=15)
+    expected = metrics.mean_average_precision(truth[sample], scores[sample])
+    assert metrics.ResampledMap(truth, scores)(sample) == pytest.approx(expected)
