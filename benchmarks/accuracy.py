@@ -144,7 +144,7 @@ def _photos(setting: Setting) -> None:
             )
             ours.append(_outcome(task, network))
     shape = data.shape
-    truth = data.labels.take(data.splits["test"]).flags(len(shape.labels))
+    truth = data.label_flags(data.splits["test"])
     _compare(
         "mirflickr, mAP",
         mean_average_precision,

@@ -17,6 +17,7 @@ from vistaray.models.ragged import Ragged
 from vistaray.models.ranks import Ranks
 
 SMALL = {"hidden_size": 8, "second_size": 8, "batch_size": 32, "epochs": 2, "min_steps": 40}
+BRISK = {"lr": 0.03}  # so that these few steps show what the links do
 SUBJECTS = 6
 WIDTH = 24
 ROWS = 480
@@ -148,12 +149,12 @@ def test_a_loose_album_is_left_out(share_by_subject):
 
 def test_links_that_know_what_the_tags_leave_out_are_kept():
     data = library(SUBJECT_OF, tagged=0.05, labels=True)
-    task, network = trained(data)
+    task, network = trained(data, **BRISK)
     finding = task.findings(network)["links"]
     assert finding.facts["helped"] and finding.facts["link_loss"] and finding.facts["borrowed_tags"]
-    assert_same_weights(network, trained(data, weigh_links=False)[1])
+    assert_same_weights(network, trained(data, weigh_links=False, **BRISK)[1])
 
-    bare_task, bare = trained(data, link_weight=0.0, neighbour_tags=0.0)
+    bare_task, bare = trained(data, link_weight=0.0, neighbour_tags=0.0, **BRISK)
     with_links = task.evaluate(network, "valid")[0]
     without = bare_task.evaluate(bare, "valid")[0]
     assert with_links["link_auc"] > without["link_auc"]

@@ -16,7 +16,6 @@ from vistaray.models.encoders.specs import REGIONS, WHOLE
 from vistaray.models.errors import InputError
 from vistaray.models.metrics import Scores
 from vistaray.pipelines.inputs import targets
-from vistaray.pipelines.inputs.likeness import identities
 from vistaray.pipelines.inputs.tables import Row
 from vistaray.pipelines.recipes.bundle import Bundle
 from vistaray.pipelines.recipes.dman.truth import note_unseen_labels, truth_of
@@ -74,7 +73,6 @@ class PhotoPredictor(Predictor):
             for name, value in found.items():
                 arrays[name][readable] = value.cpu().numpy()
         arrays["readable"] = readable
-        arrays |= {"seen": readable, "identity": identities(rows, photos.keys)}
         return Answers(rows, arrays, photos.problems, photos.keys)
 
     def records(self, answers: Answers) -> list[dict[str, Any]]:
