@@ -12,18 +12,18 @@ from vistaray.models.vectors import unit
 from vistaray.pipelines.search.building import SEGMENT_ROWS
 from vistaray.pipelines.search.index import Index
 
-ROWS, QUERIES = 1_000_000, 100
+ROWS = 1_000_000
+QUERIES = 100
 TAGS = [f"tag{number}" for number in range(1000)]
 
 
 def _build(setting: Setting, folder: str) -> tuple[np.ndarray, np.ndarray]:
     """The queries, and each one's true top ten."""
-    model, rng = (
-        vistaray.load(setting.model("mirflickr"), storage=setting.store),
-        np.random.default_rng(0),
-    )
+    model = vistaray.load(setting.model("mirflickr"), storage=setting.store)
+    rng = np.random.default_rng(0)
     real = np.array([*model.predict(setting.rows("mirflickr")[:600])["embedding"]], np.float32)
-    queries, real, index = real[:QUERIES], real[QUERIES:], Index.new(folder, {}, TAGS)
+    queries, real = np.split(real, [QUERIES])
+    index = Index.new(folder, {}, TAGS)
     tags = rng.random((SEGMENT_ROWS, len(TAGS)), np.float32) ** 8
     for start in range(0, ROWS, SEGMENT_ROWS):
         count = min(SEGMENT_ROWS, ROWS - start)

@@ -50,7 +50,8 @@ def search(
     index = queries.open_index(storage.absolute(folder))
     numbers = index.tag_numbers(tags)
     if photo is None:
-        hits, query = index.by_tags(numbers, top), " + ".join(tags)
+        hits = index.by_tags(numbers, top)
+        query = " + ".join(tags)
     else:
         hits = queries.by_photo(index, os.fspath(photo), top, allow_private_urls)
         query = f"photos like {os.path.basename(storage.redacted(os.fspath(photo)))}"
@@ -58,4 +59,4 @@ def search(
         storage.write_bytes(
             page, queries.results_page(index, hits, query, numbers, allow_private_urls)
         )
-    return Search([hit | {"photo": storage.redacted(hit["photo"])} for hit in hits])
+    return Search([{**hit, "photo": storage.redacted(hit["photo"])} for hit in hits])

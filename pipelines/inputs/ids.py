@@ -17,7 +17,7 @@ MOSTLY_DIFFERENT = 0.9  # a column of ids has at least this many different value
 
 
 def _linked_ids(links: Any, reading: Reading) -> set[str]:
-    ids = set()
+    ids: set[str] = set()
     for _, record in records(links, reading.roles(LINK_ROLES), reading.encoding):
         with suppress(ValueError):  # reading the links themselves reports it
             ids.update(map(cells.string, record.values()))

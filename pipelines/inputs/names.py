@@ -121,7 +121,7 @@ def known_tags(cell: Written, known: Collection[str], has_phrases: bool) -> list
     No other cell is looked at, so a row is read the same alone as in any table."""
 
     def tags(items: Iterable[str]) -> list[str]:
-        found = []
+        found: list[str] = []
         for item in items:
             found += [item] if item in known else hashtags(item, in_list=not cell.text)
         return found

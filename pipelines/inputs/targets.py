@@ -13,15 +13,31 @@ from vistaray.pipelines.inputs.tables import Row, are_numbers, label_names
 from vistaray.pipelines.runtime.console import note
 
 MAX_CLASSES = 1000
-NO_NUMBER = {"na", "n/a", "nan", "null", "none", "-", "?"}
+NO_NUMBER = {null.casefold() for null in cells.NULLS} | {"-", "?"}
+ODD_LABELS = 0.05  # a column is one of numbers if at most this share of its labels are words
+
+
+def _words_among_numbers(rows: Sequence[Row]) -> list[Row] | None:
+    """The few rows whose label is a word, or None if the labels are not numbers to begin with."""
+    filled = [row for row in rows if row.labels[0].casefold() not in NO_NUMBER]
+    words = {name for name in {row.labels[0] for row in filled} if not are_numbers([name])}
+    odd = [row for row in filled if row.labels[0] in words]
+    return odd if len(odd) <= ODD_LABELS * len(filled) else None
 
 
 def labelled(rows: Sequence[Row]) -> list[Row]:
     """Without the rows that have no label. Among numbers, NA is none; nor is a value that only
     rows without text or photos have, such as a spreadsheet's total."""
-    real = {row.labels[0].casefold() for row in rows if row.labels and (row.text or row.photos)}
-    if are_numbers(real - NO_NUMBER):
+    reviews = [row for row in rows if row.labels and (row.text or row.photos)]
+    real = {row.labels[0].casefold() for row in reviews}
+    odd = _words_among_numbers(reviews)
+    if odd is not None:
         real -= NO_NUMBER
+    if odd:
+        note(
+            f"{len(odd):,} label(s) are not numbers as the others are, such as "
+            f"{odd[0].labels[0]!r} at {odd[0].where}. Each is a class, so the labels are no scale."
+        )
     usable = [bool(row.labels) and row.labels[0].casefold() in real for row in rows]
     if not real:
         raise InputError(

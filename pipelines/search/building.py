@@ -30,7 +30,7 @@ SEGMENT_ROWS = 32_768
 class Update:
     """What the user asks of an index."""
 
-    rows: Sequence[Row]
+    rows: Sequence[Row]  # each with one photo
     sync: bool = False
     remove: Sequence[str] = ()
 
@@ -137,14 +137,13 @@ def update_index(
     with _claimed(folder) as claim:
         index = _open(folder, bundle, uri)
         entries = changes.entries_of(index, len(update.rows))
-        rows = changes.with_index_ids(update.rows)
-        without_photo = len(update.rows) - len(rows)
+        changes.give_ids(update.rows)
 
-        known_ids = {entry.id for entry in entries} | {row.id for row in rows}
+        known_ids = {entry.id for entry in entries} | {row.id for row in update.rows}
         unwanted = changes.ids_to_remove(update.remove, known_ids)
         leaving = [entry for entry in entries if entry.id in unwanted]
         entries = [entry for entry in entries if entry.id not in unwanted]
-        rows = changes.without_removed(rows, leaving, unwanted)
+        rows = changes.without_removed(update.rows, leaving, unwanted)
         removed = {entry.place for entry in leaving}
 
         addresses = list(dict.fromkeys(row.photos[0] for row in rows))
@@ -173,6 +172,6 @@ def update_index(
             index.rewrite(_with_entries(index.photos, plan.entries), removed | plan.dropped)
             index.speed_up()
 
-    unreadable = without_photo + len(rows) - encoded - plan.unchanged
+    unreadable = len(rows) - encoded - plan.unchanged
     counts = {"encoded": encoded, "cached": plan.unchanged, "unreadable": unreadable}
     return Outcome(len(index), counts, plan.moved, len(removed | plan.dropped))

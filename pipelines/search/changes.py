@@ -60,12 +60,10 @@ def entries_of(index: Index, table_rows: int) -> list[Entry]:
     return entries
 
 
-def with_index_ids(rows: Sequence[Row]) -> list[Row]:
-    """The rows that have a photo. One without an id takes its photo's address for it."""
-    rows = [row for row in rows if row.photos]
+def give_ids(rows: Sequence[Row]) -> None:
+    """A row without an id takes its photo's address for it."""
     for row in rows:
         row.id = unsigned(row.photos[0] if row.numbered else row.id)
-    return rows
 
 
 def without_repeats(rows: Sequence[Row], library: Library) -> list[Row]:

@@ -9,7 +9,7 @@ import uuid
 from collections.abc import Collection, Sequence
 from contextlib import ExitStack
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, TypedDict
+from typing import TYPE_CHECKING, Any, TypedDict, cast
 
 import numpy as np
 import pyarrow as pa
@@ -114,7 +114,7 @@ class Index:
         ]
 
     @cached_property
-    def _faiss(self) -> "faiss.Index | None":
+    def _faiss(self) -> "faiss.IndexIVF | None":
         name = self.manifest["faiss"]
         if not name:
             return None
@@ -122,7 +122,7 @@ class Index:
 
         ends_of_segments = self.vectors.starts
         with layout.reading(self.folder, name):
-            found = faiss.read_index(self._local(name))
+            found = cast("faiss.IndexIVF", faiss.read_index(self._local(name)))
             if found.ntotal not in ends_of_segments:
                 raise ValueError(f"it holds {found.ntotal:,} photos")
         return found
@@ -132,7 +132,7 @@ class Index:
         """Where the vectors that FAISS does not hold begin, and those vectors."""
         start = self._faiss.ntotal if self._faiss else 0
         parts = self.vectors.parts
-        rest = parts[np.searchsorted(self.vectors.starts, start) :]
+        rest = parts[int(np.searchsorted(self.vectors.starts, start)) :]
         return start, np.concatenate([parts[0][:0], *rest], dtype=np.float32)
 
     def model(self) -> "Bundle":

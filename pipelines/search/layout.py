@@ -10,7 +10,7 @@ import json
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import TypedDict, get_origin
+from typing import TypedDict
 
 from vistaray.models.errors import InputError
 from vistaray.pipelines import storage
@@ -74,14 +74,17 @@ def _parsed(folder: str) -> Manifest:
         raise InputError(f"{folder} was made by a later vistaray. Upgrade to open it.")
     if content["format"] == 1:
         content["row_numbers"] = True
-    for key, kind in Manifest.__annotations__.items():
-        is_container = get_origin(kind) in (list, dict)
-        if not isinstance(content[key], get_origin(kind) if is_container else kind):
-            raise TypeError(key)
-    for segment in content["segments"]:
-        if not (isinstance(segment["name"], str) and isinstance(segment["rows"], int)):
-            raise TypeError(segment)
-    return content
+    match content:
+        case {
+            "model": dict(),
+            "tags": list(),
+            "segments": list(segments),
+            "replaced": list(),
+            "faiss": str() | None,
+            "row_numbers": bool(),
+        } if all(isinstance(part["name"], str) and part["rows"] > 0 for part in segments):
+            return content
+    raise ValueError("not a manifest")
 
 
 def read_manifest(folder: str) -> Manifest | None:

@@ -37,7 +37,7 @@ class Library:
         self._folders = set(map(_folder, self.stamps))
 
     def _each(self, work: Callable[[str], str], addresses: Iterable[str]) -> dict[str, str]:
-        done = {}
+        done: dict[str, str] = {}
         for some in batched(addresses, PHOTOS_AT_ONCE):
             results = dict(zip(some, photos.each(work, some), strict=True))
             done |= {address: got for address, got in results.items() if isinstance(got, str)}

@@ -52,7 +52,7 @@ def test_a_changed_photo_is_replaced_and_a_clash_is_refused(dman, vistanet, stor
     assert [hit["id"] for hit in hits] == ["mine", "p1"] and hits[0]["score"] > 0.999
     with pytest.raises(InputError, match="already has id 'p1'"):
         index(dman, store, [rows[3] | {"id": "p1"}], folder)
-    with pytest.raises(InputError, match="needs a dman"):
+    with pytest.raises(InputError, match="embeds no photos"):
         index(vistanet, store, rows, folder)
     (folder / "index.json").write_text(
         (folder / "index.json").read_text().replace('"weights": "', '"weights": "0')

@@ -253,3 +253,9 @@ def test_a_remembered_column_is_a_fallback():
     assert text_of({"body": "remembered", "note": "named"}, text="note") == "named"
     with pytest.raises(InputError, match="no column 'note'"):
         text_of({"body": "remembered"}, text="note")
+
+
+def test_a_stray_word_among_stars_is_named_and_does_not_make_na_a_class(table, capsys):
+    rows = [{"text": "a", "label": label} for label in [1, 5] * 10 + ["about 4", "<NA>"]]
+    assert label_names(targets.labelled(read(table(rows)))) == ["1", "5", "about 4"]
+    assert "such as 'about 4' at table.jsonl, line 21" in capsys.readouterr().err

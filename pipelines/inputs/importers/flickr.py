@@ -16,10 +16,12 @@ def _aligned(path: str, count: int) -> list[str]:
 
 def _nus_tags(source: Source, count: int) -> list[list[str]]:
     """The paper's 1,000 tags if their files are there, else all that users gave."""
-    flags, names = source.find("AllTags1k.txt"), source.find("TagList1k.txt")
+    flags = source.find("AllTags1k.txt")
+    names = source.find("TagList1k.txt")
     if not (flags and names):
         return [line.split()[1:] for line in _aligned(source.require("All_Tags.txt"), count)]
-    tags, found = lines(names), []
+    tags = lines(names)
+    found = []
     for number, line in enumerate(_aligned(flags, count), 1):
         if len(values := line.split()) != len(tags):
             raise InputError(
@@ -32,7 +34,8 @@ def _nus_tags(source: Source, count: int) -> list[list[str]]:
 def nus_wide(source: Source) -> Iterator[dict[str, Any]]:
     """Flickr's ids repeat, so a row's id is its path in the set."""
     listed = lines(source.require("Imagelist.txt"))
-    tags, labels = _nus_tags(source, len(listed)), defaultdict(list)
+    tags = _nus_tags(source, len(listed))
+    labels = defaultdict(list)
     for concept, path in source.matching(r"AllLabels/Labels_([^/]+)\.txt").items():
         for number, flag in enumerate(_aligned(path, len(listed))):
             if flag == "1":
@@ -52,7 +55,9 @@ def nus_wide(source: Source) -> Iterator[dict[str, Any]]:
             "tags": tags[number],
             "labels": labels[number],
         }
-        yield row | ({"split": "test" if line in tested else "train"} if tested else {})
+        if tested:
+            row["split"] = "test" if line in tested else "train"
+        yield row
 
 
 def mirflickr(source: Source) -> Iterator[dict[str, Any]]:
@@ -62,7 +67,8 @@ def mirflickr(source: Source) -> Iterator[dict[str, Any]]:
         if (numbers := lines(path)) and all(map(str.isdigit, numbers)):
             for number in numbers:
                 labels[int(number)].append(name)
-    photos, tags = source.matching(r"im(\d+)\.jpg"), source.matching(r"tags/tags(\d+)\.txt")
+    photos = source.matching(r"im(\d+)\.jpg")
+    tags = source.matching(r"tags/tags(\d+)\.txt")
     if not tags:
         source.require("meta/tags/tags1.txt")
     for number in sorted(photos.keys() | tags.keys(), key=int):

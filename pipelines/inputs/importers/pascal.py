@@ -7,8 +7,8 @@ from xml.etree import ElementTree
 
 from vistaray.models.errors import InputError
 from vistaray.pipelines import storage
-from vistaray.pipelines.inputs.columns import Columns
 from vistaray.pipelines.inputs.importers.source import Source, lines
+from vistaray.pipelines.inputs.records import Table
 from vistaray.pipelines.inputs.tables import Reading, read_rows, table_name
 from vistaray.pipelines.runtime.console import note
 
@@ -25,24 +25,25 @@ def _annotation(path: str | None) -> tuple[str | None, list[str]]:
     except ElementTree.ParseError as error:
         raise InputError(f"{path} is not XML: {error}") from None
     owner = root.findtext("owner/flickrid", "").strip()
-    clear = (
-        item for item in root.findall("object") if item.findtext("difficult", "0").strip() != "1"
-    )
-    return owner if owner not in ("", "?") else None, [
-        item.findtext("name", "").strip() for item in clear
+    objects = [
+        item.findtext("name", "").strip()
+        for item in root.findall("object")
+        if item.findtext("difficult", "0").strip() != "1"
     ]
+    return (None if owner in ("", "?") else owner), objects
 
 
-def pascal_voc(source: Source, tags_table: Any, reading: Reading) -> Iterator[dict[str, Any]]:
+def pascal_voc(
+    source: Source, tags_table: "Table | None", reading: Reading
+) -> Iterator[dict[str, Any]]:
     splits: dict[str, str] = {}
     labels: dict[str, set[str]] = defaultdict(set)
     for suffix, split in SPLITS.items():
         for name, path in source.matching(rf"Main/((?:[^/]+_)?){suffix}\.txt").items():
             for photo, *flag in map(str.split, lines(path)):
                 splits[photo] = split
-                labels[photo] |= (
-                    {name[:-1]} if flag == ["1"] else set()
-                )  # 0 is difficult, -1 absent
+                if flag == ["1"]:  # 0 is difficult, -1 absent
+                    labels[photo].add(name.removesuffix("_"))
     if not splits:
         source.require("ImageSets/Main/trainval.txt")
 
@@ -50,9 +51,7 @@ def pascal_voc(source: Source, tags_table: Any, reading: Reading) -> Iterator[di
     if tags_table is None:
         note("PASCAL VOC has no tags, and training needs them. Give them with --tags TABLE.")
     else:  # a spreadsheet drops the ids' leading zeros
-        for row in read_rows(
-            tags_table, Columns(("id", "tags"), (), reading.columns), reading.encoding
-        ):
+        for row in read_rows(tags_table, reading.roles(["id", "tags"]), reading.encoding):
             tags[row.id.removesuffix(".jpg").lstrip("0")] += row.tags
         if not any(photo.lstrip("0") in tags for photo in splits):
             raise InputError(

@@ -59,7 +59,8 @@ def _agreed(votes: Sequence[str]) -> str | None:
 def mvsa(source: Source) -> Iterator[dict[str, Any]]:
     """The usual rule: a majority of annotators for the text and for the photo; positive against
     negative is dropped, and either wins over neutral."""
-    path, dropped = source.require("labelResultAll.txt"), 0
+    path = source.require("labelResultAll.txt")
+    dropped = 0
     for number, line in enumerate(lines(path), 1):
         name, *votes = line.lower().replace(",", " ").split() or [""]
         if name == "id":  # the header

@@ -11,7 +11,8 @@ from vistaray.pipelines.runtime.console import note
 
 class Source:
     def __init__(self, folder: str | os.PathLike[str], dataset: str) -> None:
-        self.folder, self.dataset = storage.absolute(folder), dataset
+        self.folder = storage.absolute(folder)
+        self.dataset = dataset
         self.paths = [
             entry.path for entry in storage.listing(self.folder) if "/__MACOSX/" not in entry.path
         ]
