@@ -12,46 +12,56 @@ from benchmarks.harness import Setting, side
 from vistaray.pipelines.inputs.tables import Row
 from vistaray.pipelines.recipes.predictor import batched
 
+SEEDS = (0, 1, 2)
+RESAMPLES = 1000
+PHOTOS_AT_ONCE = 16  # each has a map for every tag
+TAG_OF_OBJECT = {"person": "people"}  # where COCO's name is not MIRFLICKR's tag
+
 
 def _interval(differences: np.ndarray, weights: np.ndarray) -> str:
-    samples = np.random.default_rng(0).integers(len(differences), size=(1000, len(differences)))
+    """The mean difference, with its 95% bootstrap interval."""
+    count = len(differences)
+    samples = np.random.default_rng(0).integers(count, size=(RESAMPLES, count))
     low, high = np.percentile(differences[samples].sum(1) / weights[samples].sum(1), [2.5, 97.5])
     return f"{differences.sum() / weights.sum():+.3f} ({low:+.3f} to {high:+.3f})"
 
 
+def _inside(point: np.ndarray, boxes: np.ndarray) -> bool:
+    """Whether any of the boxes, given as x, y, width and height, holds the point."""
+    corners = boxes[:, :2]
+    return bool(((corners <= point) & (point <= corners + boxes[:, 2:])).all(1).any())
+
+
+def _peak(weights: np.ndarray, size: np.ndarray) -> np.ndarray:
+    """In pixels, the middle of the region with the most weight."""
+    regions_across = math.isqrt(len(weights))
+    y, x = divmod(weights.argmax(), regions_across)
+    return (np.array([x, y]) + 0.5) / regions_across * size
+
+
 def _pointing(setting: Setting) -> None:
     """For each photo and each of its objects that is a tag: is the map's peak inside such a box?"""
-    photos, seeds = setting.rows("coco"), (0, 1, 2)
-    peaks, centres, asked = np.zeros((3, len(photos)))
-    for seed in seeds:
-        predictor = vistaray.load(
-            setting.model("mirflickr", seed=seed), storage=setting.store
-        )._predictor
-        rows = batched((Row("", "", photos=(photo["photo"],)) for photo in photos), 16)
+    photos = setting.rows("coco")
+    peaks = np.zeros(len(photos))
+    centres = np.zeros(len(photos))
+    asked = np.zeros(len(photos))
+    for seed in SEEDS:
+        model = setting.model("mirflickr", seed=seed)
+        predictor = vistaray.load(model, storage=setting.store)._predictor
+        tags = predictor.shape.tags
+        rows = batched((Row("", "", photos=(photo["photo"],)) for photo in photos), PHOTOS_AT_ONCE)
         maps = (one for chunk in rows for one in predictor.answer(chunk, maps=True).arrays["maps"])
-        for number, (photo, weights) in enumerate(zip(photos, maps, strict=True)):
-            size, side_length = (
-                np.array(Image.open(photo["photo"]).size),
-                math.isqrt(weights.shape[1]),
-            )
+        for number, (photo, by_tag) in enumerate(zip(photos, maps, strict=True)):
+            size = np.array(Image.open(photo["photo"]).size)
             for name in photo["tags"]:
+                tag = TAG_OF_OBJECT.get(name, name)
                 boxes = np.array([box["xywh"] for box in photo["boxes"] if box["tag"] == name])
-                if (tag := "people" if name == "person" else name) in predictor.shape.tags and len(
-                    boxes
-                ):
-                    y, x = divmod(weights[predictor.shape.tags.index(tag)].argmax(), side_length)
-                    for hits, point in (
-                        (peaks, (np.array([x, y]) + 0.5) / side_length * size),
-                        (centres, size / 2),
-                    ):
-                        hits[number] += (
-                            ((boxes[:, :2] <= point) & (point <= boxes[:, :2] + boxes[:, 2:]))
-                            .all(1)
-                            .any()
-                        )
+                if tag in tags and len(boxes):
+                    peaks[number] += _inside(_peak(by_tag[tags.index(tag)], size), boxes)
+                    centres[number] += _inside(size / 2, boxes)
                     asked[number] += 1
     print(
-        f"coco, {asked.sum() / len(seeds):.0f} objects: "
+        f"coco, {asked.sum() / len(SEEDS):.0f} objects: "
         f"peak inside the box {peaks.sum() / asked.sum():.1%}, "
         f"centre {centres.sum() / asked.sum():.1%}, {_interval(peaks - centres, asked)}"
     )
@@ -60,24 +70,19 @@ def _pointing(setting: Setting) -> None:
 def _deletion(setting: Setting) -> None:
     """How far the class probabilities move (total variation) when one sentence goes."""
     predictor = vistaray.load(setting.model("yelp-vistanet"), storage=setting.store)._predictor
-    rows = [
-        Row("", "", row["text"]) for row in setting.rows("yelp-vistanet") if row["split"] == "test"
-    ]
+    reviews = setting.rows("yelp-vistanet")
+    rows = [Row("", "", review["text"]) for review in reviews if review["split"] == "test"]
     whole, attention = predictor.explain(rows)
-    long, rng = (
-        [n for n, seen in enumerate(attention) if len(seen.sentences) > 2],
-        np.random.default_rng(0),
-    )
-    before, moved = whole.arrays["probabilities"][long], {}
+    long = [number for number, review in enumerate(attention) if len(review.sentences) > 2]
+    before = whole.arrays["probabilities"][long]
+    rng = np.random.default_rng(0)
+    moved = {}
     for kind in ("top", "random"):
         shorter = []
         for number in long:
+            weights = attention[number].overall
             sentences = list(attention[number].sentences)
-            del sentences[
-                attention[number].overall.argmax()
-                if kind == "top"
-                else rng.integers(len(sentences))
-            ]
+            del sentences[weights.argmax() if kind == "top" else rng.integers(len(sentences))]
             shorter.append(replace(rows[number], text="\n".join(sentences)))
         after = predictor.answer(shorter).arrays["probabilities"]
         moved[kind] = np.abs(after - before).sum(1) / 2

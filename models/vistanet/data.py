@@ -19,7 +19,7 @@ class Shape:
     """What the data decides about the network."""
 
     classes: list[str]
-    ordered: bool  # the classes are numbers, such as stars
+    ordered: bool  # the classes are numbers, and so may be a scale
     terms: int  # size of the vocabulary
     word_size: int
     sentence_width: int
@@ -57,31 +57,36 @@ class Batch:
 
 class Batcher:
     def __init__(self, reviews: Reviews, device: torch.device, room: float = 0.0) -> None:
-        self.reviews, self.device = reviews, device
+        """Features stay on a card while they fit in `room`, a part of the worker's share of it."""
+        self.reviews = reviews
+        self.device = device
         tables = {name: Features(array, device, room) for name, array in reviews.features.items()}
         self.photo_table = tables.pop(PHOTOS, None)
         self.text_tables = [tables[name] for name in sorted(tables)]
 
     def __call__(self, rows: np.ndarray) -> Batch:
-        sentences, photos = self.reviews.sentences.take(rows), self.reviews.photos.take(rows)
-        terms = self.reviews.terms.take(sentences.values)
-        distinct, term_rows = np.unique(terms.values, return_inverse=True)
-        slots = np.zeros((len(rows), photos.lengths.max() + 1), np.int64)
-        slots[photos.owners, photos.places + 1] = np.arange(len(photos.values)) + 1
-        texts = [table[sentences.values] for table in self.text_tables]
         device = self.device
+        sentences = self.reviews.sentences.take(rows)
+        terms = self.reviews.terms.take(sentences.values)
+        distinct_terms, term_rows = np.unique(terms.values, return_inverse=True)
+        texts = [table[sentences.values] for table in self.text_tables]
+
+        photos = self.reviews.photos.take(rows)
+        slots = np.zeros((len(rows), photos.lengths.max() + 1), np.int64)  # slot 0 is for MEAN
+        slots[photos.owners, photos.places + 1] = np.arange(len(photos.values)) + 1
+        if self.photo_table:
+            photo_features = self.photo_table[photos.values]
+        else:
+            photo_features = torch.empty(0, device=device)
+
         return Batch(
             size=len(rows),
             review_of_sentence=send(sentences.owners, device),
             sentence_of_term=send(terms.owners, device),
-            terms=send(distinct, device),
+            terms=send(distinct_terms, device),
             term_rows=send(term_rows, device),
             sentence_features=torch.cat(texts, 1) if texts else None,
-            photo_features=(
-                self.photo_table[photos.values]
-                if self.photo_table
-                else torch.empty(0, device=device)
-            ),
+            photo_features=photo_features,
             slots=send(slots, device),
             review_of_photo=send(photos.owners, device),
             sentence_lists=sentences,

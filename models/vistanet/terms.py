@@ -15,7 +15,7 @@ _MARKS = "".join(
 _LETTER = f"(?:[^\\W{_UNSPACED}]|[{_MARKS}])"
 # Clitics are cut off as GloVe's corpus has them: do n't, it 's.
 WORD = re.compile(rf"(?i)n['’]t\b|['’](?:s|m|d|re|ve|ll)\b|(?:(?!n['’]t\b){_LETTER})+|\S")
-UNKNOWN = ""
+UNKNOWN = 0  # the number of every term that the vocabulary lacks
 
 
 def words(sentence: str) -> list[str]:
@@ -28,8 +28,9 @@ def grams(sentence_words: Sequence[str]) -> list[str]:
 
 
 def vocabulary(sentences: Iterable[Sequence[str]], size: int, at_least: int) -> list[str]:
-    """The commonest terms, after a first entry that stands for all the others."""
+    """The commonest terms, after an empty entry for `UNKNOWN`."""
     counts: Counter[str] = Counter()
     for terms in sentences:
         counts.update(terms)
-    return [UNKNOWN, *(term for term, count in counts.most_common(size - 1) if count >= at_least)]
+    common = [term for term, count in counts.most_common(size - 1) if count >= at_least]
+    return ["", *common]

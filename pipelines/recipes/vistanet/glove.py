@@ -1,5 +1,6 @@
 """Word vectors from a GloVe text file."""
 
+import codecs
 import io
 from collections.abc import Sequence
 
@@ -7,6 +8,7 @@ import numpy as np
 import pyarrow as pa
 
 from vistaray.models.errors import InputError
+from vistaray.models.vistanet.readers import WORD_VECTOR_BOUND
 from vistaray.pipelines import storage
 from vistaray.pipelines.runtime.console import note
 
@@ -19,7 +21,7 @@ def read_glove(path: str, vocabulary: Sequence[str]) -> np.ndarray:
     try:
         with storage.local(storage.absolute(path)) as copy, pa.input_stream(copy) as stream:
             for number, line in enumerate(io.BufferedReader(stream), 1):
-                word, _, rest = line.removeprefix(b"\xef\xbb\xbf").partition(b" ")
+                word, _, rest = line.removeprefix(codecs.BOM_UTF8).partition(b" ")
                 if not word.strip() or (width and word not in wanted):
                     continue
                 values = rest.split()
@@ -39,8 +41,8 @@ def read_glove(path: str, vocabulary: Sequence[str]) -> np.ndarray:
     if not found:
         raise InputError(f"Setting glove={path}: the file has none of this table's words.")
     note(f"GloVe has {len(found):,} of the {len(vocabulary):,} words, in {width} dimensions.")
-    vectors = (
-        np.random.default_rng(0).uniform(-0.5, 0.5, (len(vocabulary), width)).astype(np.float32)
-    )
+    rng = np.random.default_rng(0)
+    vectors = rng.uniform(-WORD_VECTOR_BOUND, WORD_VECTOR_BOUND, (len(vocabulary), width))
+    vectors = vectors.astype(np.float32)
     vectors[list(found)] = list(found.values())
     return vectors
