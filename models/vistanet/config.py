@@ -85,7 +85,7 @@ class VistaNetConfig(Config):
     attention_size: int = within(64, ge=1)
     heads: int = within(4, ge=1)
     initial_weights: Literal["torch", "glorot"] = "torch"  # of the linear layers
-    ordinal: bool = True
+    ordinal: bool | Literal["auto"] = "auto"  # whether classes that are numbers are a scale
     balance: float = within(0.25, ge=0, le=1)
     calibrate: bool = True
 

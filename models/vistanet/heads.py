@@ -19,7 +19,7 @@ THRESHOLD_GAIN = 10  # thresholds start at zero, and have only a few hundred ste
 
 
 class Verdict(NamedTuple):
-    logits: Tensor  # [B, H, classes]
+    logits: Tensor  # [B, H, classes], or [B, 2H, classes] if each head has both outputs
     beta: Tensor  # [S, J, H]: each slot's weights over sentences. Slot 0 is the text's own view
     gamma: Tensor  # [B, J, H]
 
@@ -33,7 +33,6 @@ class Heads(nn.Module):
         self.count = config.all_heads
         self.classes = len(shape.classes)
         self.photo_path = config.photo_path if shape.photo_width else "none"
-        self.on_scale = config.ordinal and shape.ordered
 
         self.photo_dropout = Dropout(config.dropout if config.photo_dropout else 0)
         self.attention: VisualAspectAttention | Pool
@@ -51,8 +50,16 @@ class Heads(nn.Module):
         elif self.photo_path != "none":
             features += shape.photo_width
         self.dropout = Dropout(config.dropout)
-        self.output = StackedLinear(self.count, features, 1 if self.on_scale else self.classes)
-        if self.on_scale:
+
+        # A logit for each class, or one score along a scale, or both for validation to compare.
+        ordinal = config.ordinal if shape.ordered else False
+        self.has_both_outputs = ordinal == "auto"
+        self.output: StackedLinear | None = None
+        self.score: StackedLinear | None = None
+        if ordinal in (False, "auto"):
+            self.output = StackedLinear(self.count, features, self.classes)
+        if ordinal in (True, "auto"):
+            self.score = StackedLinear(self.count, features, 1)
             self.thresholds = nn.Parameter(torch.zeros(self.count * self.classes))
 
     def forward(self, h: Tensor, m: Tensor, batch: Batch) -> Verdict:
@@ -63,10 +70,13 @@ class Heads(nn.Module):
         d, beta, gamma = self._attend(h, m, batch)
         if self.photo_path != "none":
             d = torch.cat([d, self._from_photos(d, m[1:], batch)], -1)
-        logits = self.output(self.dropout(d))
-        if self.on_scale:
-            logits = self._along_scale(logits)
-        return Verdict(logits, beta, gamma)
+        d = self.dropout(d)
+        logits = []
+        if self.output:
+            logits.append(self.output(d))
+        if self.score:
+            logits.append(self._along_scale(self.score(d)))
+        return Verdict(torch.cat(logits, 1), beta, gamma)
 
     def _attend(self, h: Tensor, m: Tensor, batch: Batch) -> Attended:
         owners = batch.review_of_sentence

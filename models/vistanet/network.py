@@ -25,7 +25,10 @@ class VistaNet(nn.Module):
         if config.initial_weights == "glorot":
             self.apply(_start_as_tensorflow)
         self.register_buffer("mean_photo", torch.zeros(shape.photo_width))
-        self.register_buffer("head_weights", torch.ones(config.all_heads) / config.all_heads)
+        head_weights = torch.ones(config.all_heads) / config.all_heads
+        if self.heads.has_both_outputs:  # the scores count only once validation has shown a scale
+            head_weights = torch.cat([head_weights, torch.zeros(config.all_heads)])
+        self.register_buffer("head_weights", head_weights)
         self.register_load_state_dict_pre_hook(upgrade_weights)
 
     def read(self, batch: Batch) -> tuple[Verdict, Tensor | None]:
@@ -36,9 +39,14 @@ class VistaNet(nn.Module):
         return self.heads(h, m, batch), alpha
 
     def forward(self, batch: Batch) -> Tensor:
-        """[B, heads, classes]. Each head has its own loss, so that their errors differ."""
+        """The logits of each head's outputs. Each has its own loss, so that their errors differ."""
         verdict, _ = self.read(batch)
         return verdict.logits
+
+    def head_shares(self) -> Tensor:
+        """[heads]: each one's part in a prediction, over all of its outputs."""
+        weights = self.head_weights.view(-1, self.heads.count).sum(0)
+        return weights / weights.sum()
 
     def probabilities(self, logits: Tensor) -> Tensor:
         weights = self.head_weights.to(logits.device)

@@ -23,6 +23,8 @@ def upgrade_weights(network: nn.Module, weights: dict[str, Tensor], *_: object) 
         by_head = by_name.setdefault(match["name"], {})
         by_head[int(match["head"])] = weights.pop(match.string)
     for name, by_head in by_name.items():
+        if "thresholds" in by_name:  # on a scale, its output was the score
+            name = name.replace("output.", "score.")
         weights[f"heads.{name}"] = torch.cat([by_head[head] for head in sorted(by_head)])
 
 

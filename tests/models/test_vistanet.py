@@ -7,9 +7,11 @@ from torch.nn.functional import gelu
 
 from vistaray.models.devices import CPU
 from vistaray.models.ragged import Ragged
+from vistaray.models.ranks import Ranks
 from vistaray.models.vistanet.config import PAPER, VistaNetConfig
 from vistaray.models.vistanet.data import Batcher, Reviews, Shape
 from vistaray.models.vistanet.network import VistaNet
+from vistaray.models.vistanet.task import LabelledReviews, VistaNetTask
 from vistaray.models.vistanet.terms import words
 
 SHAPE = Shape(["1", "2", "3"], True, terms=30, word_size=6, sentence_width=10, photo_width=7)
@@ -112,16 +114,19 @@ def literal_default(network, data, row):
         terms = data.terms[sentence]
         bag = sum(reader.grams.table.weight[term] for term in terms) / len(terms) ** 0.5
         views.append([*gelu(reader.adapter.project(encoded)).split(4), reader.grams.widen(bag)])
-    logits = []
+    by_class = []
+    by_score = []
     for head, hs in enumerate(zip(*views, strict=True)):
         d = literal_attention(heads.attention, head, hs, [network.mean_photo, *photos])
         evidence = [gelu(dense(heads.evidence, head, m)) for m in photos]
         said = sum(evidence, torch.zeros(4)) / max(len(photos), 1)
         gate = torch.sigmoid(dense(heads.gate, head, d))
-        stars = dense(heads.output, head, torch.cat([d, gate * said]))
+        features = torch.cat([d, gate * said])
+        by_class.append(dense(heads.output, head, features))
+        stars = dense(heads.score, head, features)
         place = torch.tensor([-2.0, 0, 2])
-        logits.append(stars * place + 10 * heads.thresholds.view(5, 3)[head] - place**2 / 2)
-    return torch.stack(logits)
+        by_score.append(stars * place + 10 * heads.thresholds.view(5, 3)[head] - place**2 / 2)
+    return torch.stack(by_class + by_score)
 
 
 @pytest.mark.parametrize(
@@ -177,3 +182,21 @@ def test_words_in_several_scripts():
     assert words("I Don’t like it's taste!") == ["i", "do", "n't", "like", "it", "'s", "taste", "!"]
     assert words("很好吃ok") == ["很", "好", "吃", "ok"]
     assert words("यह अच्छा है") == ["यह", "अच्छा", "है"]
+
+
+@pytest.mark.parametrize("reader", ["words", "frozen"])
+@pytest.mark.parametrize(
+    "setting",
+    ["initial_weights", "fill_slots", "mean_from", "standardize_photos", "photo_dropout"],
+)
+def test_each_setting_of_the_paper_works_with_any_reader(data, reader, setting):
+    def first_logits(**settings):
+        config = VistaNetConfig(reader=reader, **SMALL | {"dropout": 0.5} | settings)
+        splits = {"train": ROWS[:4], "valid": ROWS[4:]}
+        reviews = LabelledReviews(SHAPE, data, ROWS % 3, splits, np.full(6, ""))
+        task = VistaNetTask(config, reviews, CPU, Ranks())
+        torch.manual_seed(0)
+        return task.build()(task.batcher(ROWS))
+
+    assert torch.equal(first_logits(), first_logits())
+    assert not torch.allclose(first_logits(), first_logits(**{setting: PAPER[setting]}))

@@ -47,7 +47,9 @@ class ReviewPredictor(Predictor):
     chunk = 256
 
     def __init__(self, bundle: Bundle, device: torch.device, allow_private: bool) -> None:
-        super().__init__(bundle, device, allow_private, [WHOLE])
+        super().__init__(
+            bundle, device, allow_private, [WHOLE], most_photos=bundle.config.max_photos
+        )
         self.assembler = Assembler(self.config, bundle.vocabulary, bundle.text_encoders)
 
     @cached_property
@@ -114,7 +116,7 @@ class ReviewPredictor(Predictor):
 
     def _weights_by_slot(self, verdict: Verdict, batch: Batch) -> np.ndarray:
         """[sentences, slots]. Each head counts as much as it does in the prediction."""
-        shares = self.network.head_weights / self.network.head_weights.sum()
+        shares = self.network.head_shares()
         gamma = verdict.gamma[batch.review_of_sentence] + LEAST_SLOT_WEIGHT
         return ((verdict.beta * gamma) @ shares).double().cpu().numpy()
 

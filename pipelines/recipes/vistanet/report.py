@@ -12,7 +12,7 @@ from vistaray.pipelines.recipes.report import plot_per_label, write_predictions
 
 def commonest_class_scores(data: LabelledReviews, split: str) -> Scores:
     rows = data.splits[split]
-    counts = np.bincount(data.labels[data.splits["train"]], minlength=len(data.shape.classes))
+    counts = data.training_counts()
     return class_scores(data.labels[rows], np.tile(counts / counts.sum(), (len(rows), 1)))
 
 
