@@ -5,6 +5,7 @@ Both sides start with Ray running, and pay for loading the model and starting th
 
 import io
 import tempfile
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -80,66 +81,79 @@ def _recipe(name: str, folder: Path) -> tuple[float, int]:
 
 
 def _check(name: str, jpegs: list[bytes]) -> None:
-    size, eager = SIZES[name], Eager(name)
+    size = SIZES[name]
     pixels = [Decoder(size, None)(data) for data in jpegs]
-    ours = torch.tensor(
-        PhotoEncoder(download_backbone(name, None), [REGIONS], CPU)(pixels)[REGIONS]
-    )
-    sources = {
-        "the same pixels": map(Image.fromarray, pixels),
-        "a full decode": (Image.open(io.BytesIO(data)).convert("RGB") for data in jpegs),
-    }
-    for what, images in sources.items():
-        theirs = torch.tensor(
-            eager({"image": torch.stack([*map(plain_transform(size), images)])})["regions"]
-        )
-        cosine = torch.cosine_similarity(ours.float().flatten(1), theirs.float().flatten(1)).min()
+    encoder = PhotoEncoder(download_backbone(name, None), [REGIONS], CPU)
+    ours = torch.tensor(encoder(pixels)[REGIONS]).float().flatten(1)
+
+    eager = Eager(name)
+    same_pixels = [Image.fromarray(array) for array in pixels]
+    fully_decoded = [Image.open(io.BytesIO(data)).convert("RGB") for data in jpegs]
+    for what, images, least in (
+        ("the same pixels", same_pixels, 0.999),
+        ("a full decode", fully_decoded, 0.95),  # we decode JPEGs at a reduced scale
+    ):
+        batch = torch.stack([*map(plain_transform(size), images)])
+        theirs = torch.tensor(eager({"image": batch})["regions"]).float().flatten(1)
+        cosine = torch.cosine_similarity(ours, theirs).min()
         print(f"{name}: least cosine to eager on {what} {cosine:.5f}")
-        agree(cosine > (0.999 if what == "the same pixels" else 0.95), name)
+        agree(cosine > least, name)
 
 
 def _twelve_megapixels(data: bytes) -> bytes:
     """Enlarged, with synthetic grain that brings the file to a camera's size."""
     pixels = np.asarray(Image.open(io.BytesIO(data)).convert("RGB").resize((4000, 3000)), np.int16)
     grain = np.random.default_rng(0).integers(-5, 6, (3000, 4000, 1), np.int16)
-    Image.fromarray((pixels + grain).clip(0, 255).astype(np.uint8)).save(
-        file := io.BytesIO(), "jpeg", quality=90
-    )
+    grainy = (pixels + grain).clip(0, 255).astype(np.uint8)
+    file = io.BytesIO()
+    Image.fromarray(grainy).save(file, "jpeg", quality=90)
     return file.getvalue()
 
 
+def _backbone_operations() -> int:
+    """Multiplications and additions in DINOv2-small, for one photo of 168 pixels."""
+    layers = 12
+    width = 384
+    patches = 12 * 12
+    tokens = patches + 1
+    embedding = patches * (3 * 14 * 14) * width
+    dense = tokens * 12 * width**2  # 4 for attention's products, and 8 for the feed-forward half
+    attention = 2 * tokens**2 * width
+    return 2 * (embedding + layers * (dense + attention))
+
+
+def _gflops(operations: int, work: Callable[[Any], Any], given: Any) -> float:
+    return operations / median_ms(work, [given] * 5) / 1e6
+
+
 def _forward_share() -> str:
+    """How near the default backbone comes to this core's best rate on a large product."""
     torch.set_num_threads(1)
     encoder = PhotoEncoder(download_backbone(DINOV2_SMALL, None), [REGIONS], CPU)
-    tokens, width = 145, 384
-    flops = 12 * (24 * tokens * width**2 + 4 * tokens**2 * width) + 2 * 144 * 588 * width
-    rate = 16 * flops / median_ms(encoder, [[np.zeros((168, 168, 3), np.uint8)] * 16] * 5) / 1e6
+    photos = [np.zeros((168, 168, 3), np.uint8)] * 16
+    rate = _gflops(len(photos) * _backbone_operations(), encoder, photos)
+
     square = torch.randn(2048, 2048)
-    peak = max(
-        2 * 2048**3 / median_ms(product, [square] * 3) / 1e6
-        for product in (square.mm, FrozenProduct(square, None))
-    )
+    products = (square.mm, FrozenProduct(square, None))
+    peak = max(_gflops(2 * len(square) ** 3, product, square) for product in products)
     return f"Default backbone, one core: {rate:.0f} of {peak:.0f} GFLOP/s, {rate / peak:.0%}"
 
 
 def run(setting: Setting) -> None:
     web = [Path(row["photo"]).read_bytes() for row in setting.rows("coco")]
-    cases = {
-        "VGG-16, 1,024 web-size photos": (VGG16, web, 1024),
-        "Default backbone, 512 photos of 12 MP": (
-            DINOV2_SMALL,
-            [*map(_twelve_megapixels, web[:8])],
-            512,
-        ),
-    }
-    for title, (name, jpegs, count) in cases.items():
+    large = [_twelve_megapixels(data) for data in web[:8]]
+    for title, name, jpegs, count in (
+        ("VGG-16, 1,024 web-size photos", VGG16, web, 1024),
+        ("Default backbone, 512 photos of 12 MP", DINOV2_SMALL, large, 512),
+    ):
         side(_check, name, jpegs[:4])
         with tempfile.TemporaryDirectory() as folder:
-            for number in range(count):  # bytes past a JPEG's end make each copy new to the store
-                Path(folder, f"{number}.jpg").write_bytes(
-                    jpegs[number % len(jpegs)] + b"%d" % number
-                )
-            ours, plain = side(_ours, name, Path(folder)), side(_recipe, name, Path(folder))
+            for number in range(count):
+                # Bytes past a JPEG's end make each copy new to the store.
+                data = jpegs[number % len(jpegs)] + b"%d" % number
+                Path(folder, f"{number}.jpg").write_bytes(data)
+            ours = side(_ours, name, Path(folder))
+            plain = side(_recipe, name, Path(folder))
         agree(ours.value[1] == plain.value[1] == count, "photos stored")
         ratio(title, ours, plain, 2)
     print(side(_forward_share).value)

@@ -27,6 +27,7 @@ from vistaray.models.kernels.evidence import ChunkedRegionEvidence, RegionEviden
 from vistaray.models.kernels.gru import BiGRU, Packing
 from vistaray.models.kernels.inference import swap_layers
 from vistaray.models.kernels.linear import FrozenDenseConv, FrozenLinear, Linear
+from vistaray.models.kernels.stacked import StackedLinear
 from vistaray.models.kernels.transformer import fuse_layers
 from vistaray.models.kernels.winograd import WinogradConv
 from vistaray.models.ragged import Ragged
@@ -89,6 +90,15 @@ def _training_cases() -> Iterator[Case]:
         "ChunkedRegionEvidence, 64 photos x 144 regions x 1,000 tags",
         _trained(partial(ChunkedRegionEvidence(), hidden, tags), [hidden, tags]),
         _trained(partial(RegionEvidence(), hidden, tags), [hidden, tags]),
+    )
+
+    stacked = StackedLinear(5, 128, 64)
+    sentences = torch.randn(100, 5, 128, requires_grad=True)
+    inputs = [sentences, *stacked.parameters()]
+    yield Case(
+        "StackedLinear, 100 sentences, 5 layers of 128 to 64",
+        _trained(partial(stacked, sentences), inputs),
+        _trained(partial(stacked._one_by_one, sentences), inputs),
     )
 
     lengths = np.random.default_rng(0).integers(1, 31, 300)

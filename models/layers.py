@@ -6,8 +6,6 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from vistaray.models.kernels.dropout import Dropout  # noqa: F401
-
 MOST_ROWS_MEASURED = 8192  # so that a large table costs no more than a small one
 # A feature that barely moves in training would explode when it moves later. So no spread counts as
 # less than these shares of the average spread and of the average size, added together.
