@@ -1,4 +1,4 @@
-"""What the Python API loses by leaving its caller's allocator and garbage collector alone.
+"""What the Python API loses by leaving its caller's allocator alone.
 
 The same encoders run in a process that is tuned as the command's is, and in one that is not.
 Weights and pixels are random. A time is the least CPU time of several calls, on one thread.

@@ -4,6 +4,7 @@ Comparing the process before and after a job cannot tell whose a change was. So 
 the few functions that make such changes are wrapped, to note which thread calls them.
 """
 
+import gc
 import logging
 import os
 import warnings
@@ -27,9 +28,9 @@ def _remove_filter(entry: tuple) -> None:
 
 
 class Changes:
-    """Within the block, notes the changes to environment variables, warning filters and the levels
-    of `loggers` that are made while `ours()` holds. At its end they are undone, except where
-    another thread has had the last word. By then `ours()` must no longer hold."""
+    """Within the block, notes the changes to environment variables, warning filters, the garbage
+    collector's thresholds and the levels of `loggers` that are made while `ours()` holds. At its
+    end they are undone, except where another thread has had the last word."""
 
     def __init__(self, ours: Callable[[], bool], loggers: Collection[str]) -> None:
         self.ours = ours
@@ -44,8 +45,10 @@ class Changes:
         self._wrap(warnings, "simplefilter", self._add_filter)
         self._wrap(warnings, "filterwarnings", self._add_filter)
         self._wrap(logging.Logger, "setLevel", self._set_level)
+        self._wrap(gc, "set_threshold", self._set_threshold)
 
     def __exit__(self, *error: object) -> None:
+        """`ours()` must no longer hold, or undoing a change would be noted as one."""
         with self.wrappers:
             while self.undo:
                 _, undo = self.undo.popitem()
@@ -83,3 +86,7 @@ class Changes:
         if logger.name in self.loggers:
             self._note(("level", logger.name), partial(real, logger, logger.level))
         real(logger, level)
+
+    def _set_threshold(self, real: Callable[..., None], *thresholds: int) -> None:
+        self._note("thresholds", partial(real, *gc.get_threshold()))
+        real(*thresholds)

@@ -65,7 +65,7 @@ def own_process() -> None:
     """Nothing here is undone, so code that a caller's process may run must not call it."""
     _owned.set()
     _set_switches()
-    gc.set_threshold(OBJECTS_BETWEEN_COLLECTIONS)
+    _collect_seldom()
     _keep_freed_memory()
 
 
@@ -76,6 +76,11 @@ def is_own_process() -> bool:
 def _set_switches() -> None:
     for name, value in SWITCHES.items():
         os.environ.setdefault(name, value)
+
+
+def _collect_seldom() -> None:
+    if 0 < gc.get_threshold()[0] < OBJECTS_BETWEEN_COLLECTIONS:  # 0 means never
+        gc.set_threshold(OBJECTS_BETWEEN_COLLECTIONS)
 
 
 def _keep_freed_memory() -> None:
@@ -98,6 +103,7 @@ def as_guest() -> Iterator[None]:
     try:
         with _signal_handlers_restored():
             _set_switches()
+            _collect_seldom()
             quiet_libraries()
             yield
     finally:

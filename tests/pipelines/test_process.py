@@ -49,6 +49,7 @@ def state():
         "levels": [logging.getLogger(name).level for name in process.NOISY_LOGGERS],
         "signals": [signal.getsignal(number) for number in signal.valid_signals()],
         "functions": [os.putenv, os.unsetenv, warnings.simplefilter, logging.Logger.setLevel],
+        "thresholds": gc.get_threshold(),
         "stdout": sys.stdout,
     }
 
