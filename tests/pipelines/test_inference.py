@@ -56,6 +56,14 @@ def test_a_model_of_the_first_release_is_scored_on_its_own_test_rows(model):
         vistaray.evaluate(folder, rows[1:5])
 
 
+@pytest.mark.parametrize("model", ["vistanet", "dman"])
+def test_explain_marks_the_rows_that_were_seen(model):
+    for split, marked in (("test", 0), ("valid", 8)):
+        rows = read_rows(f"{model}.jsonl", split)
+        vistaray.explain(model_of(f"{model}-default"), rows, output="page.html")
+        assert Path("page.html").read_text().count("Seen in training") == marked
+
+
 @pytest.mark.parametrize("name", NAMES)
 def test_no_setting_of_a_saved_model_is_dropped_or_takes_a_default(name, tmp_path):
     bundle = bundle_of(name)
