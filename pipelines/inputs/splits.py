@@ -18,7 +18,6 @@ from vistaray.pipelines.inputs.grouping import (
     group_rows,
 )
 from vistaray.pipelines.inputs.likeness import Keys, Marks, Memory
-from vistaray.pipelines.inputs.likeness import identities as identities
 from vistaray.pipelines.inputs.tables import Row
 from vistaray.pipelines.runtime.console import note
 

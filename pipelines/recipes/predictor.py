@@ -116,7 +116,7 @@ class Predictor(ABC):
         device: torch.device,
         allow_private: bool,
         outputs: Sequence[str],
-        most_photos: int | None = None,
+        most_photos: int = 1,
     ) -> None:
         """`outputs` are those of the backbone that the model reads, for up to `most_photos` of a
         row's photos."""
@@ -126,7 +126,6 @@ class Predictor(ABC):
         self.device = device
         self.allow_private = allow_private
         self.outputs = outputs
-        most_photos = most_photos or getattr(self.config, "max_photos", 1)
         self.most_photos = most_photos if bundle.backbone else 0
 
     # Encoders and networks are built on first use: a driver that hands the work to Ray needs none.
