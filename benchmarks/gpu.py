@@ -30,8 +30,9 @@ from vistaray.models.devices import (
 )
 from vistaray.models.dman import embedders
 from vistaray.models.dman.config import DmanConfig
+from vistaray.models.dman.data import SocialPhotos
 from vistaray.models.dman.links import Links
-from vistaray.models.dman.task import DmanTask, SocialPhotos
+from vistaray.models.dman.task import DmanTask
 from vistaray.models.encoders.jpeg import decode_jpegs
 from vistaray.models.encoders.photo import PhotoEncoder, download_backbone
 from vistaray.models.encoders.specs import REGIONS
