@@ -52,7 +52,9 @@ assert "/model/code/" in sys.modules["vistaray"].__file__
         f"{client_for(store).get_run(trained.run_id).info.artifact_uri}/test_predictions.parquet"
     )
     loaded = json.loads(done.stdout)
-    assert [row["id"] for row in loaded] == [*scored["id"]] == [row["id"] for row in rows]
+    ids = [row["id"] for row in rows]
+    assert [row["id"] for row in loaded] == ids and sorted(scored["id"]) == sorted(ids)
+    scored = scored.set_index("id").loc[ids]  # training sorts its rows
     np.testing.assert_allclose(
         numbers(loaded, key), numbers(scored.to_dict("records"), key), atol=2e-4
     )
