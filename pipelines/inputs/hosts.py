@@ -41,7 +41,7 @@ class ThrottledError(TemporaryError):
 
 
 class _DeadLinkError(Exception):
-    pass
+    """One URL keeps failing, and no outage explains it."""
 
 
 class _Host:
@@ -64,7 +64,10 @@ class _Host:
         try:
             return self.service.call(attempt, seconds)
         except OutageError as error:
-            if isinstance(error.__cause__, ThrottledError) or self.has_gone_away():
+            if isinstance(error.__cause__, ThrottledError):
+                advice = "If it always refuses, take its photos out of the table."
+                raise OutageError(f"{error} {advice}") from None
+            if self.has_gone_away():
                 raise
             reason = str(error.__cause__)
         if self.known_good:
@@ -78,6 +81,8 @@ class _Host:
                 self.service.call(known_good, 0)
             except OutageError:
                 return True
+            except OSError:  # a refusal is an answer
+                return False
         return False
 
 

@@ -6,7 +6,7 @@ import socket
 import ssl
 import time
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from functools import cache, partial
 
 import urllib3
@@ -132,23 +132,17 @@ def _get(url: str, limit: int, allow_private: bool) -> bytes:
     return bytes(body)
 
 
-def _ask(url: str, allow_private: bool) -> None:
-    """Raises TemporaryError unless the server gives an answer, even a refusal."""
-    with suppress(OSError):
-        _get(url, 1, allow_private)
-
-
 def knock(urls: Iterable[str], allow_private: bool) -> None:
     hosts.knock(urls, partial(_head, allow_private=allow_private))
 
 
 def version(url: str, allow_private: bool) -> str:
     """What the server says identifies the content; empty if it says nothing or refuses HEAD."""
-    again = partial(_ask, url, allow_private)
-    return hosts.request(url, partial(_head, url, allow_private), again)
+    head = partial(_head, url, allow_private)
+    return hosts.request(url, head, again=head)
 
 
 def fetch(url: str, limit: int, allow_private: bool) -> bytes:
     """At most `limit` bytes of the body."""
-    again = partial(_ask, url, allow_private)
-    return hosts.request(url, partial(_get, url, limit, allow_private), again)
+    first_byte = partial(_get, url, 1, allow_private)
+    return hosts.request(url, partial(_get, url, limit, allow_private), again=first_byte)

@@ -61,6 +61,8 @@ def upload(folder: str, uri: str, name: str | None, server: str | None) -> None:
 
 
 def check_writable(uri: str, server: str | None) -> None:
+    if uri.startswith("dbfs:"):  # Databricks takes files only inside a run
+        return
     name = f"write-test-{uuid.uuid4().hex}"
     with tempfile.TemporaryDirectory(prefix="vistaray-") as folder:
         Path(folder, "empty").touch()

@@ -5,29 +5,40 @@ import re
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from importlib.metadata import version
-from typing import Any
+from typing import TYPE_CHECKING
 
 from vistaray.models.errors import InputError, VistarayError
 from vistaray.pipelines import storage
 from vistaray.pipelines.inference.saved import read_bundle, write_bundle
 from vistaray.pipelines.recipes.bundle import Bundle
 from vistaray.pipelines.registry import artifacts
-from vistaray.pipelines.registry.tracking import Run, Tracker, TrackingError
+from vistaray.pipelines.registry.errors import TrackingError
+from vistaray.pipelines.registry.tracking import Run, Tracker
 from vistaray.pipelines.runtime.release import PACKAGE
 
+if TYPE_CHECKING:
+    from mlflow import MlflowClient
+    from mlflow.entities.model_registry import ModelVersion
+
+NAME = r"[\w. -]+"
 # What loading and predicting import. Ray is not among them.
 SERVING_PACKAGES = (
-    *(
-        "mlflow",
-        "torch",
-        "torchvision",
-        "timm",
-        "transformers",
-        "tokenizers",
-        "safetensors",
-        "numpy",
-    ),
-    *("pandas", "pyarrow", "pillow", "pillow-heif", "sentencex", "rich", "cyclopts", "urllib3"),
+    "cyclopts",
+    "mlflow",
+    "numpy",
+    "pandas",
+    "pillow",
+    "pillow-heif",
+    "pyarrow",
+    "rich",
+    "safetensors",
+    "sentencex",
+    "timm",
+    "tokenizers",
+    "torch",
+    "torchvision",
+    "transformers",
+    "urllib3",
 )
 
 
@@ -47,7 +58,7 @@ def save_model(bundle: Bundle, folder: str) -> None:
     write_bundle(bundle, folder)
 
 
-def _versions(client: Any, name: str) -> list[Any]:
+def _versions(client: "MlflowClient", name: str) -> list["ModelVersion"]:
     return list(client.search_model_versions(f"name = '{name}'"))
 
 
@@ -70,7 +81,7 @@ def register(run: Run, folder: str, name: str, tags: dict[str, str]) -> tuple[st
 
 
 @contextmanager
-def _looking_up(uri: str, tracker: Tracker) -> Iterator[Any]:
+def _looking_up(uri: str, tracker: Tracker) -> Iterator["MlflowClient"]:
     hint = "Check the name, and --storage or MLFLOW_TRACKING_URI."
     if not tracker.exists():
         raise InputError(f"{uri} is not there: {tracker.store} holds no models. {hint}")
@@ -78,29 +89,29 @@ def _looking_up(uri: str, tracker: Tracker) -> Iterator[Any]:
         with tracker.client(write=False) as client:
             yield client
     except TrackingError as error:
-        raise (
-            InputError(f"{uri} is not there. {error} {hint}") if error.not_found else error
-        ) from None
+        if error.not_found:
+            raise InputError(f"{uri} is not there. {error} {hint}") from None
+        raise
 
 
-def find_version(uri: str, tracker: Tracker) -> Any:
+def find_version(uri: str, tracker: Tracker) -> "ModelVersion":
     """The registered version behind `models:/NAME/3`, `models:/NAME@alias` or `runs:/ID/model`."""
-    named = re.fullmatch(r"models:/([\w. -]+)(?:@([\w-]+)|/(\d+|latest))", uri)
-    run = re.fullmatch(r"runs:/(\w+)(?:/model/?)?", uri)
-    if not (named or run):
+    if aliased := re.fullmatch(rf"models:/({NAME})@([\w-]+)", uri):
+        with _looking_up(uri, tracker) as client:
+            return client.get_model_version_by_alias(aliased[1], aliased[2])
+    if numbered := re.fullmatch(rf"models:/({NAME})/(\d+)", uri):
+        with _looking_up(uri, tracker) as client:
+            return client.get_model_version(numbered[1], numbered[2])
+    if latest := re.fullmatch(rf"models:/({NAME})/latest", uri):
+        condition = f"name = '{latest[1]}'"
+    elif run := re.fullmatch(r"runs:/(\w+)(?:/model/?)?", uri):
+        condition = f"run_id = '{run[1]}'"
+    else:
         raise InputError(
             f"{uri} is not a registered model. Write models:/NAME/3 or models:/NAME@champion."
         )
     with _looking_up(uri, tracker) as client:
-        if named and named[2]:
-            return client.get_model_version_by_alias(named[1], named[2])
-        if named and named[3] != "latest":
-            return client.get_model_version(named[1], named[3])
-        found = (
-            _versions(client, named[1])
-            if named
-            else client.search_model_versions(f"run_id = '{run and run[1]}'")
-        )
+        found = client.search_model_versions(condition)
     if not found:
         raise InputError(f"{uri} has no registered version.")
     return max(found, key=lambda candidate: int(candidate.version))
@@ -136,7 +147,7 @@ def load_bundle(model: str | os.PathLike[str], store: str) -> Bundle:
         return read_bundle(folder)
 
 
-def _aliases(client: Any, name: str) -> dict[str, str]:
+def _aliases(client: "MlflowClient", name: str) -> dict[str, str]:
     aliases = client.get_registered_model(name).aliases
     return {alias: str(number) for alias, number in aliases.items()}
 

@@ -145,10 +145,10 @@ class Run:
     def log_scores(
         self, scores: Mapping[str, Mapping[str, float]], tags: Mapping[str, str]
     ) -> None:
-        self.log(
-            {f"{split}_{k}": v for split, held in scores.items() for k, v in held.items()},
-            tags=tags,
-        )
+        metrics = {}
+        for split, held in scores.items():
+            metrics |= {f"{split}_{name}": value for name, value in held.items()}
+        self.log(metrics, tags=tags)
 
     def log_curves(self, history: Sequence[Mapping[str, float]], patient: bool = False) -> None:
         """Log the epochs that are not logged yet. If `patient`, an outage only postpones them."""

@@ -1,9 +1,11 @@
 """Real servers, behind a proxy that fails for a while."""
 
+import errno
 import json
 import os
 import pickle
 import time
+from contextlib import ExitStack
 from pathlib import Path
 
 import pyarrow.fs
@@ -11,7 +13,7 @@ import pytest
 
 import vistaray
 from tests.faults import proxy_to, s3_error
-from tests.support import LIGHT, read_rows
+from tests.support import LIGHT, read_rows, wait_for
 from vistaray import InputError
 from vistaray.jobs import cli
 from vistaray.pipelines import storage
@@ -264,9 +266,55 @@ def test_dead_hosts_and_links_are_unreadable_and_a_lasting_outage_is_not(monkeyp
             fetch_all(good[:1])
 
 
+def test_a_hosts_only_photo_can_be_a_dead_link(monkeypatch):
+    monkeypatch.setenv("VISTARAY_OUTAGE_SECONDS", "0.1")
+    with proxy_to() as site:
+        site.fault = lambda request: (500, {}, b"") if request.command == "GET" else None
+        assert photos.version(f"{site.url}/1", True)
+        with pytest.raises(UnreadableError, match="HTTP 500"):
+            photos.fetch(f"{site.url}/1", True)
+
+
 def test_the_driver_knows_better_than_a_worker_that_started_in_an_outage():
     with proxy_to() as site:
         failures = surveyed([f"{site.url}/1"])
         site.fail_for(FOR_EVER)
         with pytest.raises(OutageError, match="has stopped answering"):
             failures.add([(f"{site.url}/1", f"{hosts.NO_ANSWER}: refused")])
+
+
+def test_the_driver_says_that_workers_are_waiting(photo, proxy, monkeypatch, capsys):
+    monkeypatch.setattr(storage.files, "PROBE_EVERY_SECONDS", 0.01)
+    monkeypatch.setattr(outages, "QUIET_SECONDS", 0)
+    with storage.announcing_outages(photo):
+        proxy.fail_next(*["drop"] * 3)
+        wait_for(lambda: not proxy.waiting, 30)
+    assert capsys.readouterr().err.count("Waiting for S3") == 1
+
+
+def test_a_mount_that_is_briefly_away_loses_no_photo(tmp_path, monkeypatch):
+    (tmp_path / "photo").write_bytes(b"a photo")
+    errors = [OSError(code, os.strerror(code)) for code in (errno.ESTALE, errno.EIO)]
+    read_bytes = storage.read_bytes
+
+    def failing(*arguments):
+        if errors:
+            raise errors.pop()
+        return read_bytes(*arguments)
+
+    monkeypatch.setattr(storage, "read_bytes", failing)
+    assert photos.fetch(str(tmp_path / "photo"), False) == b"a photo" and not errors
+
+
+def test_after_a_few_dead_hosts_the_rest_get_less_time(monkeypatch):
+    monkeypatch.setattr(hosts, "SHORT_PATIENCE_SECONDS", 0)
+    monkeypatch.setenv("VISTARAY_OUTAGE_SECONDS", "0.3")
+    tries = []
+    with ExitStack() as stack:
+        for _ in range(hosts.FULL_WAITS + 1):
+            dead = stack.enter_context(proxy_to())
+            dead.fail_for(FOR_EVER)
+            with pytest.raises(UnreadableError, match=hosts.NO_ANSWER):
+                photos.fetch(f"{dead.url}/photo", True)
+            tries.append(len(dead.asked))
+    assert min(tries[:-1]) > tries[-1] == 1

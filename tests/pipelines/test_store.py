@@ -209,3 +209,13 @@ def test_a_job_waits_for_pruning_to_end(tmp_path, capsys):
             wait_for(lambda: "store prune" in capsys.readouterr().err, 30)
             assert not started.done()
         assert started.result()
+
+
+def test_a_full_disk_can_be_pruned(tmp_path, monkeypatch):
+    def no_room(path, data):
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    storage.write_bytes(f"{tmp_path}/features/v1/manifest/used", b"12345")
+    monkeypatch.setattr(storage, "create", no_room)
+    freed = vistaray.store("prune", older_than=0, storage=tmp_path).freed
+    assert freed == {"features/v1/manifest": 5}
