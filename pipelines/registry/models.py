@@ -124,7 +124,7 @@ def model_folder(model: str | os.PathLike[str], store: str) -> Iterator[str]:
     with ExitStack() as stack:
         if source.startswith(("models:", "runs:")):
             tracker = Tracker(store)
-            location = find_version(source, tracker).source
+            location = str(find_version(source, tracker).source)
             try:
                 folder = stack.enter_context(artifacts.fetched(location, tracker.server))
             except FileNotFoundError as error:

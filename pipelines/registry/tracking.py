@@ -145,7 +145,7 @@ class Run:
     def log_scores(
         self, scores: Mapping[str, Mapping[str, float]], tags: Mapping[str, str]
     ) -> None:
-        metrics = {}
+        metrics: dict[str, float] = {}
         for split, held in scores.items():
             metrics |= {f"{split}_{name}": value for name, value in held.items()}
         self.log(metrics, tags=tags)

@@ -10,6 +10,7 @@ import threading
 import uuid
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager, suppress
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -129,7 +130,7 @@ def _get(client: Any, bucket: str, key: str, limit: int | None = None) -> tuple[
 
 def read_bytes(path: str, limit: int | None = None) -> bytes:
     if is_s3(path):
-        return s3.call(path, lambda *place: _get(*place, limit=limit)[0])
+        return s3.call(path, partial(_get, limit=limit))[0]
     if limit is None:
         return Path(path).read_bytes()
     with open(path, "rb") as file:
