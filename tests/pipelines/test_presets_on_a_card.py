@@ -8,73 +8,28 @@ import torch
 
 from tests.pretend_cuda import CUDA, in_own_process, pretend_card
 from tests.pretend_cuda.state import L4_CAPABILITY, T4_CAPABILITY
-from tests.tiny_encoders import save_tiny_bert
-from vistaray.models.config import MOBILENET
+from tests.small_tables import PRESETS, Table, kernels_in_a_step, write_inputs
 from vistaray.models.devices import CPU, use_card_share
-from vistaray.models.learner import Learner
-from vistaray.models.ranks import Ranks
-from vistaray.pipelines.inputs import synthetic
-from vistaray.pipelines.inputs.settings import resolve_config
-from vistaray.pipelines.inputs.tables import Reading
-from vistaray.pipelines.recipes import recipe_named
-from vistaray.pipelines.recipes.request import Request
-from vistaray.pipelines.runtime.cluster import Cluster
-from vistaray.pipelines.runtime.console import Stopwatch
 from vistaray.pipelines.training.loop import Loop
-
-PRESETS = [
-    (model, preset)
-    for model in ("vistanet", "dman")
-    for preset in recipe_named(model).config_type.presets
-]
-SMALL = {"backbone": MOBILENET, "image_size": 64, "epochs": 2, "min_steps": 0, "batch_size": 16}
 
 
 @pytest.fixture(scope="module")
 def inputs(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("card")
-    return {
-        "vistanet": synthetic.reviews(folder, 42),
-        "dman": synthetic.social_photos(folder, 42),
-        "text_encoder": save_tiny_bert(folder / "bert"),
-        "folder": folder,
-    }
+    return write_inputs(tmp_path_factory.mktemp("card"))
 
 
-class Table:
-    """A table that has been prepared on the CPU, with small encoders in place of the preset's."""
-
-    def __init__(self, inputs, model, preset):
-        self.recipe = recipe_named(model)
-        if model == "vistanet":
-            settings = SMALL | {"text_encoders": [inputs["text_encoder"]], "max_words": 24}
-        else:
-            settings = SMALL | {"tag_encoder": inputs["text_encoder"]}
-        self.config = resolve_config(self.recipe.config_type, preset, overrides=settings)
-        store = str(inputs["folder"] / "store")
-        link_by = "owner" if model == "dman" else None
-        request = Request(inputs[model], self.config, Reading(), store, model, link_by=link_by)
-        self.prepared = self.recipe.prepare(request, request.read(), Cluster(), Stopwatch())
-        self.staging = str(inputs["folder"] / "staged")
-
-    def task(self, device, **changes):
-        selections = self.prepared.features
-        features = {name: chosen.staged(self.staging) for name, chosen in selections.items()}
-        config = replace(self.config, **changes)
-        return self.recipe.task(config, self.prepared.data, features, device, Ranks())
-
-    def answers(self, weights, device):
-        """What the trained model answers and what it attends to. Its page must build too."""
-        predictor = replace(self.prepared.bundle, weights=weights).predictor(device)
-        rows = self.prepared.rows[:3]
-        answers = predictor.answer(rows)
-        assert len(predictor.records(answers)) == len(rows)
-        _, shown = self.recipe.page(predictor, [answers], "Title", len(rows))
-        assert shown == len(rows)
-        if self.config.model == "dman":
-            return predictor.answer(rows, maps=True).arrays
-        _, attention = predictor.explain(rows)
-        return answers.arrays | {"attention": np.concatenate([one.overall for one in attention])}
+def answers_of(table, weights, device):
+    """What the trained model answers and what it attends to. Its page must build too."""
+    predictor = replace(table.prepared.bundle, weights=weights).predictor(device)
+    rows = table.prepared.rows[:3]
+    answers = predictor.answer(rows)
+    assert len(predictor.records(answers)) == len(rows)
+    _, shown = table.recipe.page(predictor, [answers], "Title", len(rows))
+    assert shown == len(rows)
+    if table.config.model == "dman":
+        return predictor.answer(rows, maps=True).arrays
+    _, attention = predictor.explain(rows)
+    return answers.arrays | {"attention": np.concatenate([one.overall for one in attention])}
 
 
 class StoppedError(Exception):
@@ -146,8 +101,8 @@ def test_a_card_resumes_exactly_then_predicts_and_explains_as_the_cpu_does(
         use_card_share(1.0)
         _, resumed = train(task, tmp_path / "broken", card)
         np.testing.assert_equal(resumed, weights)
-        found = table.answers(weights, CUDA)
-    for name, expected in table.answers(weights, CPU).items():
+        found = answers_of(table, weights, CUDA)
+    for name, expected in answers_of(table, weights, CPU).items():
         if expected.dtype.kind == "f":
             np.testing.assert_allclose(found[name], expected, atol=5e-3, err_msg=name)
         else:
@@ -159,10 +114,5 @@ def test_a_default_vistanet_step_takes_few_kernels(inputs):
     """Launching a kernel takes the host longer than most of these take the card."""
     table = Table(inputs, "vistanet", "default")
     with pretend_card() as card:
-        task = table.task(CUDA)
-        learner = Learner(task)
-        first, second = task.batches(0)
-        learner.step(first, 0, 2)  # which also makes the optimiser's state
-        card.reset_counts()
-        learner.step(second, 1, 2)
-    assert 0 < len(card.kernels) < 350, len(card.kernels)
+        kernels = kernels_in_a_step(table.task(CUDA), card)
+    assert 0 < kernels < 350, kernels
