@@ -45,10 +45,14 @@ class Ragged:
         return np.arange(len(self.values)) - np.repeat(self.offsets[:-1], self.lengths)
 
     def take(self, indices: np.ndarray) -> "Ragged":
+        """These lists, in this order."""
         starts = self.offsets[indices]
         lengths = self.offsets[indices + 1] - starts
-        shift = np.repeat(starts - (np.cumsum(lengths) - lengths), lengths)
-        return Ragged.from_lengths(lengths, self.values[np.arange(len(shift)) + shift])
+        new_starts = np.cumsum(lengths) - lengths
+        # All values of a list move by the same distance, from its old start to its new one.
+        distances = np.repeat(starts - new_starts, lengths)
+        sources = np.arange(len(distances)) + distances
+        return Ragged.from_lengths(lengths, self.values[sources])
 
     def keep(self, mask: np.ndarray) -> "Ragged":
         """The same lists, with only the values where `mask` holds."""
