@@ -7,12 +7,14 @@ Training decides it from the whole column. A trained model decides it from the n
 
 import re
 from collections.abc import Collection, Iterable, Sequence
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 from vistaray.pipelines.inputs import cells
 
 # In a column that spaces divide, up to this share of the cells may hold a stray comma or the like.
 ODD_CELLS = 0.05
+REMEMBERED_WORDS = 1 << 16  # a column repeats its words, and tidying each anew is most of the work
 _DELIMITER = re.compile(r"[|;,\n]")
 _HASHTAG_START = re.compile(r"(?:^|\s)#")
 
@@ -58,8 +60,13 @@ def tags_in(cell: Written) -> tuple[str, ...]:
     return _distinct(tag for item in cell.items for tag in hashtags(item, in_list=not cell.text))
 
 
+@lru_cache(REMEMBERED_WORDS)
+def _name(word: str) -> str:
+    return cells.label(word.strip(",;|"))
+
+
 def _words(cell: Written) -> list[str]:
-    return [cells.label(word.strip(",;|")) for word in cell.text.split()]
+    return [_name(word) for word in cell.text.split()]
 
 
 def words_in(cell: Written, are_tags: bool) -> tuple[str, ...]:

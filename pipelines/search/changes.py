@@ -156,7 +156,7 @@ class _Matcher:
 
     def repeats(self) -> set[int]:
         """Places where format 1 holds a paired photo again, under another row number."""
-        paired = {entry.photo for _, entry in self.pairs}
+        paired = {entry.photo for row, entry in self.pairs if row.id == unsigned(row.photos[0])}
         return {e.place for e in self.entries.values() if not e.named and e.photo in paired}
 
 

@@ -7,6 +7,7 @@ model/         the model that made the embeddings
 """
 
 import json
+import os
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -109,6 +110,8 @@ def check_output(folder: str) -> None:
     if read_manifest(folder):
         return
     names = _names(folder)
+    if os.path.islink(f"{folder}/{MODEL}"):  # a listing does not follow it, but writing would
+        names.append(MODEL)
     ours = (CLAIM, f"{MODEL}/") if MARKER in names else (CLAIM,)
     for name in names:
         if not (name.startswith(ours) or name in _HARMLESS or _LEFTOVER.fullmatch(name)):

@@ -237,6 +237,13 @@ def test_a_folder_that_is_no_index_is_left_alone(paths, name):
     assert files() == before
 
 
+def test_a_linked_model_is_not_written_over(paths):
+    Path("mine").mkdir()
+    Path("mine/model").symlink_to(model_of("dman-paper").absolute())
+    with pytest.raises(InputError, match="is not an index"):
+        index(paths)
+
+
 def test_a_second_first_run_cannot_mix_in_its_model(paths, monkeypatch):
     copy_model = building._copy_model
 
