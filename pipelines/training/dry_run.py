@@ -13,6 +13,7 @@ from vistaray.pipelines.runtime.console import note
 
 # Up to this much is read, to find damaged files and copies. Past it, photos are only looked for.
 READ_PHOTOS, READ_REMOTE_PHOTOS, READ_BYTES = 20_000, 500, 1 << 30
+PATIENCE_SECONDS = 10  # for a server that is away, where training would wait minutes
 
 
 def _content_keys(
@@ -50,7 +51,8 @@ def dry_run(request: Request) -> dict[str, Any]:
     rows = examples.rows
     addresses = list(dict.fromkeys(photo for row in rows for photo in row.photos))
     failures = Failures(len(addresses), 1, request.store)
-    keys, unread = _content_keys(request, addresses, failures)
+    with storage.impatient(PATIENCE_SECONDS):
+        keys, unread = _content_keys(request, addresses, failures)
     failures.report()
     if failures.too_many(request.reading.max_unreadable):
         note("That is more than --max-unreadable allows, so training would stop.")
