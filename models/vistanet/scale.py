@@ -28,10 +28,10 @@ LEAST_INFORMATION_KEPT = 0.9
 STANDARD_ERRORS = 1.645
 LEAST_LOG_ODDS = 2.0
 
-# The score's share of a prediction. Half is often best, as the two outputs err apart.
-NONE = 0.0
-HALF = 0.5
-ALL = 1.0
+# The score's share of a prediction on a scale. It needs fewer rows to learn from than the logits
+# do, so a head start, in the units of the summed loss, favours it where validation has few.
+SCORE_SHARES = (0.25, 0.5, 1.0)
+SCORE_HEAD_START = 1.0
 
 
 def may_be_scale(reviews: Reviews, rows: np.ndarray, labels: np.ndarray, classes: int) -> bool:
@@ -58,14 +58,17 @@ def fit_output_weights(
     loss_of_guessing = -frequencies.log()[truth]
     weights = {}
     information = {}  # for each row
-    for share in (NONE, HALF, ALL):
+    for share in (0.0, *SCORE_SHARES):
         head_weights = fit(torch.lerp(by_class, by_score, share))
         weights[share] = torch.cat([(1 - share) * head_weights, share * head_weights])
         losses = F.cross_entropy(logits.mT @ weights[share], truth, reduction="none")
         information[share] = loss_of_guessing - losses
-    if _clearly_more(LEAST_INFORMATION_KEPT * information[NONE], information[ALL]):
-        return weights[NONE]
-    return weights[HALF if information[HALF].sum() >= information[ALL].sum() else ALL]
+    if _clearly_more(LEAST_INFORMATION_KEPT * information[0.0], information[1.0]):
+        return weights[0.0]
+    totals = {
+        share: float(information[share].sum()) + SCORE_HEAD_START * share for share in SCORE_SHARES
+    }
+    return weights[max(totals, key=lambda share: totals[share])]
 
 
 def _clearly_more(information: Tensor, other: Tensor) -> bool:
