@@ -33,6 +33,7 @@ class Record:
     history: list[Scores] = field(default_factory=list)  # on validation, after each epoch
     scores: Scores | None = None  # on validation, once finished
     error: str | None = None
+    id: str = ""  # Tune's
     start_seconds: float | None = None  # from being given an actor to being ready to step
     device: str | None = None  # once finished
     nodes: list[str] = field(default_factory=list)  # of its workers, where they are known
@@ -58,6 +59,7 @@ def proposal_of(config: dict[str, Any]) -> Record:
 
 def record_of(trial: Trial) -> Record:
     record = proposal_of(trial.config)
+    record.id = trial.trial_id
     result = trial.last_result
     record.history = result.get("history", [])
     record.scores = result.get("scores")

@@ -23,7 +23,7 @@ def trial_rows(sweep: Sweep) -> list[dict[str, Any]]:
             "score": record.last_scores.get(sweep.ranking.metric),
             "config": record.settings,
             "start_seconds": record.start_seconds,
-            "run_id": sweep.children.run_ids.get(record.number),
+            "run_id": sweep.children.run_ids.get(record.id),
             "error": record.error,
         }
         for record in sweep.records

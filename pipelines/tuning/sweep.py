@@ -4,6 +4,7 @@ import math
 import time
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from pyarrow.fs import LocalFileSystem
@@ -79,7 +80,12 @@ class Sweep:
         held: dict[str, float] = {"memory": TOKEN_MEMORY_BYTES}
         if setup.workers == 1:
             held = setup.plan.share.resources
-        trainable = tune.with_parameters(run_trial, setup=setup)
+        # As a parameter, `run_trial` and so torch are imported after the actor has started. Tune
+        # discards an actor that is still starting whenever another falls free, so with short
+        # trials a quick start is what lets a node that joined late take part.
+        trainable = tune.with_parameters(
+            lambda proposed, run: run(proposed), run=partial(run_trial, setup=setup)
+        )
         # Tune finds a trainable by its name, which two sweeps of one session must not share.
         trainable.__name__ = f"trial_{self.job.key}"
         return tune.with_resources(trainable, tune.PlacementGroupFactory([held]))

@@ -9,6 +9,7 @@ from ray import tune
 
 from vistaray.models.errors import VistarayError
 from vistaray.models.metrics import Scores
+from vistaray.pipelines import storage
 from vistaray.pipelines.inputs.settings import changed
 from vistaray.pipelines.training.launch import launch
 from vistaray.pipelines.training.loop import Progress
@@ -56,7 +57,9 @@ class _Reporter:
             self._report(done=True)
 
     def end(self, outcome: Trained | VistarayError) -> None:
-        if isinstance(outcome, VistarayError):
+        if isinstance(outcome, storage.OutageError):  # no fault of this trial: the job must end
+            self._report(outage=str(outcome))
+        elif isinstance(outcome, VistarayError):
             self._report(done=True, error=str(outcome))
         else:
             self.history = outcome.history

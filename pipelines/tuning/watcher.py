@@ -52,7 +52,10 @@ class Watcher(tune.Callback):
         self.reporting: list[Trial] = []  # those with a new result in this step
         self.training: set[str] = set()  # those whose workers are running
         self.most_training = 0
-        self.saved_counts = (0, 0, 0)
+        self.saved_counts = (
+            0,
+            0,
+        )  # the trials proposed and ended, as last saved
 
     def __reduce__(self) -> tuple[Callable[[], "Watcher"], tuple[()]]:
         """`Tuner.restore` takes no callbacks: it unpickles the old ones. This gives it the watcher
@@ -75,12 +78,6 @@ class Watcher(tune.Callback):
     def take_controller(self, controller: TuneController) -> None:
         self.controller = controller
 
-    def get_state(self) -> dict[str, Any]:
-        return {"run_ids": self.children.run_ids}
-
-    def set_state(self, state: dict[str, Any]) -> None:
-        self.children.run_ids = state["run_ids"]
-
     def setup(self, *args: Any, **info: Any) -> None:
         if not self.experiment.resumes:
             return
@@ -88,6 +85,7 @@ class Watcher(tune.Callback):
             raise self.experiment.unreadable()
         self.experiment.restore_scheduler(self.controller)
         set_limits(self.controller, self.count, self.at_once)
+        self.children.find_earlier()
         for trial in self.controller.get_trials():
             if trial.is_finished():
                 self.ended[trial.trial_id] = record_of(trial)
@@ -114,7 +112,7 @@ class Watcher(tune.Callback):
             self._end_search(trials)
         ending = [t for t in trials if t.is_finished() and t.trial_id not in self.ended]
         # Saved first, so that whatever MLflow shows as ended is never run again.
-        counts = (len(trials), len(self.ended) + len(ending), len(self.children.run_ids))
+        counts = (len(trials), len(self.ended) + len(ending))
         if counts != self.saved_counts:
             self.experiment.save(self._controller())
             self.saved_counts = counts
@@ -129,6 +127,8 @@ class Watcher(tune.Callback):
         return f"{self.shared.plan.folder}/{record.folder_name}"
 
     def _follow(self, trial: Trial) -> None:
+        if outage := trial.last_result.get("outage"):
+            raise storage.OutageError(outage)
         record = record_of(trial)
         metric = self.shared.ranking.metric
         has_scores = record.history or record.scores is not None

@@ -1,8 +1,13 @@
 import io
+import os
+import signal
+from collections import defaultdict
 from inspect import signature
 from pathlib import Path
+from unittest.mock import patch
 from zipfile import ZipFile
 
+import psutil
 import pytest
 import ray
 from ray import tune
@@ -26,9 +31,12 @@ from vistaray.models.errors import VistarayError
 from vistaray.pipelines import storage
 from vistaray.pipelines.inputs.settings import resolve_config
 from vistaray.pipelines.registry.tracking import Tracker
+from vistaray.pipelines.tuning import sweep
 from vistaray.pipelines.tuning.children import Children
 from vistaray.pipelines.tuning.records import EPOCH, EPOCH_SCORE
 from vistaray.pipelines.tuning.search import PresetSparingScheduler
+from vistaray.pipelines.tuning.trial import run_trial
+from vistaray.pipelines.tuning.watcher import Watcher
 
 
 def all_cpus_are_free():
@@ -152,6 +160,37 @@ def test_a_sweep_ranks_by_a_score_that_only_a_finished_model_has(dman, social, s
     assert 1 <= result.resources["sweep"]["workers"] <= 3
 
 
+def test_trials_share_an_actor_and_outlive_its_death(dman, social, store, monkeypatch):
+    processes = defaultdict(list)
+    on_trial_result = Watcher.on_trial_result
+
+    def killing_once(self, iteration, trials, trial, result):
+        on_trial_result(self, iteration, trials, trial, result)
+        if not processes:
+            os.kill(result["pid"], signal.SIGKILL)
+        processes[trial.config["trial"]].append(result["pid"])
+
+    monkeypatch.setattr(Watcher, "on_trial_result", killing_once)
+    options = {"set": QUICK_DMAN, "space": {"lr": [3e-3]}, "name": "revived", "storage": store}
+    result = vistaray.tune("dman", social, trials=2, max_concurrent=1, **options)
+    revived, unbroken = (run.data.metrics for run in children(store, result.run_id))
+    assert revived == unbroken and result.trial_results[0]["status"] == "finished"
+    assert processes[0][0] != processes[0][-1] == processes[1][0]
+    wait_for(lambda: not psutil.pid_exists(processes[1][0]), 30)
+
+
+def test_an_outage_of_the_store_ends_the_job_and_fails_no_trial(dman, social, store, monkeypatch):
+    def work_in_an_outage(proposed, setup):
+        with patch("vistaray.pipelines.tuning.trial.work", lambda *_: storage.OutageError("away")):
+            run_trial(proposed, setup)
+
+    options = {"set": QUICK_DMAN, "trials": 1, "name": "away", "storage": store}
+    with monkeypatch.context() as outage, pytest.raises(storage.OutageError, match="away"):
+        outage.setattr(sweep, "run_trial", work_in_an_outage)
+        vistaray.tune("dman", social, **options)
+    assert vistaray.tune("dman", social, **options).trial_results[0]["status"] == "finished"
+
+
 def ended_children(store):
     runs = [run for run in runs_of(store) if "outcome" in run.data.tags]
     return {run.info.run_id: run for run in runs if run.info.status != "RUNNING"}
@@ -181,18 +220,19 @@ def test_an_interrupted_sweep_on_s3_goes_on_to_more_trials(
 ):
     store = f"{bucket}/mes modèles 100%"
     options = {"set": QUICK_DMAN | {"epochs": 4}, "space": {"lr": [1e-9]}, "storage": store}
-    closed = []
-    close = Children.close
+    logged = []
+    log_epochs = Children.log_epochs
 
     def interrupting(self, trial):
-        closed.append(trial)
-        if len(closed) == 1:
-            raise KeyboardInterrupt  # after the preset is saved, and before MLflow hears of its end
-        close(self, trial)
+        log_epochs(self, trial)
+        logged.append(trial)
+        if trial.number == 1:
+            raise KeyboardInterrupt
 
-    monkeypatch.setattr(Children, "close", interrupting)
-    with pytest.raises(KeyboardInterrupt):
-        vistaray.tune("dman", social, trials=1, **options)
+    with monkeypatch.context() as faults, pytest.raises(KeyboardInterrupt):
+        faults.setattr(Children, "log_epochs", interrupting)
+        faults.setattr(Children, "close", lambda self, trial: None)  # as if MLflow were away
+        vistaray.tune("dman", social, trials=2, max_concurrent=1, **options)
     wait_for(all_cpus_are_free, 30)
 
     [path] = [entry.path for entry in storage.listing(store) if entry.path.endswith("tune.zip")]
@@ -205,10 +245,12 @@ def test_an_interrupted_sweep_on_s3_goes_on_to_more_trials(
     result = vistaray.tune("dman", social, trials=3, **options)
     # The trials that learn nothing are judged against the preset, which ran before the break.
     assert [row["status"] for row in result.trial_results] == ["finished", "stopped", "stopped"]
-    assert result.trial_results[0]["start_seconds"] == closed[0].start_seconds
-    assert result.resources["sweep"]["workers"] == min(2, ray.cluster_resources()["CPU"])
+    assert result.trial_results[0]["start_seconds"] == logged[0].start_seconds
+    assert result.resources["sweep"]["workers"] == 2  # no longer one at a time
     with Tracker(store).client(write=False) as client:
-        assert client.get_run(result.trial_results[0]["run_id"]).info.status == "FINISHED"
+        experiment = client.get_run(result.run_id).info.experiment_id
+        runs = client.search_runs([experiment], f"tags.`mlflow.parentRunId` = '{result.run_id}'")
+    assert sorted(run.info.status for run in runs) == ["FINISHED", "KILLED", "KILLED"]
     assert not storage.listing(f"{store}/runs")
 
 
