@@ -24,13 +24,12 @@ from vistaray.pipelines.runtime.cluster import Cluster
 from vistaray.pipelines.runtime.console import Stopwatch
 
 
-def _ours(setting: Setting) -> tuple[float, Any]:
+def _ours(setting: Setting) -> tuple[float, list[dict[str, Any]]]:
     result: Any = vistaray.tune(
         "vistanet", setting.table("mvsa"), name="swept", storage=setting.store
     )
     print(result)
-    starts = [trial["start_seconds"] for trial in result.trial_results]
-    return result.seconds["sweep"], result.trial_results, starts
+    return result.seconds["sweep"], result.trial_results
 
 
 def _train_loop(settings: dict[str, Any]) -> None:
@@ -38,16 +37,20 @@ def _train_loop(settings: dict[str, Any]) -> None:
 
     torch.set_num_threads(1)
     task = VistaNetTask(settings["config"], ray.get(settings["data"]), CPU, Ranks())
-    learner, number, epochs = Learner(task), 0, task.config.epochs
-    photos = task.batcher.photo_table.array = task.batcher.photo_table.array.copy()
-    total, shard = epochs * len(task.batches(0)), ray.train.get_dataset_shard("train")
+    learner = Learner(task)
+    photos = task.batcher.photo_table.array.copy()  # writable, for what Ray Data delivers
+    task.batcher.photo_table.array = photos
+    shard = ray.train.get_dataset_shard("train")
+    epochs = task.config.epochs
+    steps = epochs * len(task.batches(0))
+    step = 0
     for epoch in range(1, epochs + 1):
         for batch in shard.iter_batches(
             batch_size=task.config.batch_size, local_shuffle_buffer_size=4096
         ):
             photos[task.data.inputs.photos.take(batch["row"]).values] = np.stack(batch["photo"])
-            learner.step(batch["row"], number, total)
-            number += 1
+            learner.step(batch["row"], step, steps)
+            step += 1
         scores = task.validate(learner.network.eval())
         with tempfile.TemporaryDirectory() as folder:
             torch.save(
@@ -89,10 +92,8 @@ def _documented(setting: Setting, trials: list[dict[str, Any]]) -> tuple[float, 
         features = {
             name: np.array(chosen.staged(folder)) for name, chosen in prepared.features.items()
         }
-        data, rows = (
-            replace(prepared.data, inputs=replace(prepared.data.inputs, features=features)),
-            prepared.data.splits["train"],
-        )
+        data = replace(prepared.data, inputs=replace(prepared.data.inputs, features=features))
+        rows = data.splits["train"]
         photos = features["photos"][data.inputs.photos.take(rows).values].astype(np.float32)
         pq.write_table(pa.table({"row": rows, "photo": list(photos)}), f"{folder}/train.parquet")
         scheduler = tune.schedulers.ASHAScheduler(
@@ -120,7 +121,8 @@ def _documented(setting: Setting, trials: list[dict[str, Any]]) -> tuple[float, 
 def run(setting: Setting) -> None:
     setting.model("mvsa")
     ours = side(_ours, setting)
-    _, trials, starts = ours.value
+    _, trials = ours.value
+    starts = [trial["start_seconds"] for trial in trials]
     print(f"Seconds for each trial to start: {starts}")
     theirs = side(_documented, setting, trials)
     best = max(trial["score"] for trial in trials)
