@@ -166,7 +166,8 @@ def vistanet_step(preset: str) -> None:
     )
     shape = Shape([*"12345"], True, terms, word_size=200, sentence_width=768, photo_width=4096)
     labels = rng.integers(5, size=reviews)
-    data = LabelledReviews(shape, inputs, labels, {"train": np.arange(reviews)}, np.array([]))
+    splits = {"train": np.arange(reviews), "valid": np.arange(0, reviews, 8)}
+    data = LabelledReviews(shape, inputs, labels, splits, np.array([]))
     task, learner, rows = training(
         f"VistaNet {preset}", lambda device: VistaNetTask(config, data, device, Ranks())
     )
@@ -194,7 +195,7 @@ def dman_step(preset: str) -> None:
         tags=_lists(photos, tags, 8),
         labels=_lists(photos, 5, 3),
         links=Links.of(pairs, np.ones(photos, bool)),
-        held_out={},
+        held_out={"valid": np.empty((0, 2), np.int64)},
         splits={"train": np.arange(photos), "valid": np.arange(0, photos, 8)},
         features={"regions": _random(photos, 49, 512)},
     )

@@ -41,7 +41,7 @@ class CheckedEncoder(ABC, Generic[InputT]):
         features, finite = self._within_memory(inputs)
         if finite.all():
             return features
-        failed = np.flatnonzero(~finite)
+        failed = np.flatnonzero(~finite).tolist()
         if self.dtype != torch.float16:
             raise VistarayError(
                 f"{self.spec.name} gives features that are not finite, or too large for float16, "
