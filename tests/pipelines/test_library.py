@@ -137,6 +137,22 @@ def test_a_missing_mount_takes_nothing_out(here, mounted, mount_point_stays, opt
     assert files() == before
 
 
+def test_an_id_goes_to_another_photo_only_with_sync_or_once_its_own_is_gone(paths):
+    def give(path, **options):
+        rows = [{"id": "one", "photo": str(path)}]
+        return vistaray.index(model_of("dman-default"), rows, output="mine", **options)
+
+    give(paths[0])
+    with pytest.raises(InputError, match="already has id 'one'"):
+        give(paths[1])
+    give(paths[1], sync=True)
+    paths[1].unlink()
+    give(paths[2])
+    assert held() == {"one": str(paths[2])}
+    with pytest.raises(InputError, match="embeds no photos"):
+        index(paths, model="vistanet-paper")
+
+
 def test_a_table_with_wrong_paths_takes_nothing_out(paths):
     index(paths[:2], ids=True)
     wrong = [path.parent.parent / path.name for path in paths[:2]]
