@@ -79,7 +79,7 @@ class LinkTrial:
             details.append(
                 f"it recognised held-out links with an AUC of {self.link_auc.mean:.3f} "
                 f"{self.link_auc.margin} ({self.untrained_link_auc:.3f} untrained; "
-                f"{LEAST_LINK_AUC} is needed)"
+                f"the low end must pass {LEAST_LINK_AUC})"
             )
         if self.tag_gain:
             measures["trial_tag_gain"] = self.tag_gain.mean
@@ -99,7 +99,7 @@ class LinkTrial:
         else:
             verdict = "helped" if helped else "did not help"
             summary = (
-                f"Links {verdict} a linear model on validation: {', and '.join(details)}. "
+                f"Links {verdict} a linear model on held-out rows: {', and '.join(details)}. "
                 f"They {uses}."
             )
         return Finding(summary, {"helped": helped} | facts | measures)

@@ -35,11 +35,11 @@ class Truth:
 
     @property
     def tagged(self) -> np.ndarray:
-        return self.tags.any(1)
+        return self.tags.sum(1) > 0
 
     @property
     def labelled(self) -> np.ndarray:
-        return self.labels.any(1)
+        return self.labels.sum(1) > 0
 
     def label_queries(self) -> tuple[list[int], list[int]]:
         """The paper's queries: labels that are also tags. Their numbers as each."""

@@ -234,7 +234,7 @@ class DmanTask(Task):
         triplets = Triplets.draw(batch.anchors, partners, links, config.negatives, rng)
         targets = borrowing.targets(batch.anchors, rng)
         # The tag loss is a mean over the tagged anchors, however many others stand among them.
-        tagged = targets.any(1)
+        tagged = self.data.tags.take(batch.anchors).lengths > 0
         tag_weights = (config.tag_weight * tagged * count / max(tagged.sum(), 1)).astype(np.float32)
 
         def embeddings_and_losses(places: np.ndarray) -> Tensor:
