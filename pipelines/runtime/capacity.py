@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     import torch
 
 MOST_THREADS = 8  # these models gain nothing from more
+LEAST_CPUS = 0.5  # two workers can take turns on one core
 # `ray up` leaves the cluster's file here on the head. Ray has no call that gives its node types.
 CLUSTER_FILE = "~/ray_bootstrap_config.yaml"
 
@@ -112,7 +113,7 @@ class Capacity:
         cpus: float = min(self.cpus // (workers * runs), self.node_cpus, MOST_THREADS)
         if gpus:
             cpus = min(cpus, 1)
-        cpus = cpus or 0.5  # two workers can take turns on one core
+        cpus = cpus or LEAST_CPUS
         for kind, asked, there in (("GPU", gpus, self.gpus), ("CPU", cpus, self.cpus)):
             if self.limited and asked * workers > there:
                 raise InputError(
@@ -127,7 +128,8 @@ def startable_nodes() -> list[Node]:
     Empty on any other cluster."""
     path = Path(CLUSTER_FILE).expanduser()
     config: dict[str, Any] = (yaml.safe_load(path.read_bytes()) or {}) if path.exists() else {}
-    head, workers = [], []
+    head: list[Node] = []
+    workers: list[Node] = []
     for name, kind in config.get("available_node_types", {}).items():
         node = Node.of(kind.get("resources", {}))
         if name == config.get("head_node_type"):
@@ -145,7 +147,8 @@ def capacity_of(
     """`fixed` says that no node will ever join."""
     if not compute.allows_gpus and any(node.cpus and not node.gpus for node in startable):
         startable = [node for node in startable if not node.gpus]  # never rent a card for its CPUs
-    totals = [Node.total(running), Node.total(startable)]
+    up_now = Node.total(running)
+    totals = [up_now, Node.total(startable)]
     if not (fixed or startable):
         totals.append(compute.implied())
     cpus = max(total.cpus for total in totals)
@@ -157,7 +160,7 @@ def capacity_of(
         )
     sizes = [node.cpus for node in (*running, *startable) if node.cpus]
     machines = max(len(running), len(startable))
-    if cpus > totals[0].cpus or gpus > totals[0].gpus:
+    if cpus > up_now.cpus or gpus > up_now.gpus:
         machines = max(machines, len(running) + 1)
     return Capacity(
         # On a cluster that could give more, these two options are also a job's limits.

@@ -8,7 +8,7 @@ import gc
 import logging
 import os
 import warnings
-from collections.abc import Callable, Collection, Hashable
+from collections.abc import Callable, Collection
 from contextlib import ExitStack
 from functools import partial
 from typing import Any
@@ -35,7 +35,7 @@ class Changes:
     def __init__(self, ours: Callable[[], bool], loggers: Collection[str]) -> None:
         self.ours = ours
         self.loggers = loggers
-        self.undo: dict[Hashable, Callable[[], None]] = {}
+        self.undo: dict[object, Callable[[], None]] = {}
         self.wrappers = ExitStack()
 
     def __enter__(self) -> None:
@@ -63,7 +63,7 @@ class Changes:
         setattr(owner, name, wrapper)
         self.wrappers.callback(setattr, owner, name, real)
 
-    def _note(self, what: Hashable, undo: Callable[[], None]) -> None:
+    def _note(self, what: object, undo: Callable[[], None]) -> None:
         if self.ours():
             self.undo.setdefault(what, undo)  # the first change knows the caller's value
         else:

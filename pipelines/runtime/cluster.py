@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import TypeVar
 
 from vistaray.models.errors import InputError
 from vistaray.pipelines.runtime import scaling
@@ -20,6 +20,10 @@ from vistaray.pipelines.runtime.capacity import (
 from vistaray.pipelines.runtime.console import Stopwatch, note
 from vistaray.pipelines.runtime.process import joins_cluster
 from vistaray.pipelines.runtime.session import ray_session
+
+NODE_ANSWER_SECONDS = 300  # a node that has just joined must first fetch the job's code
+
+T = TypeVar("T")
 
 
 class Cluster(ExitStack):
@@ -92,14 +96,14 @@ class Cluster(ExitStack):
             scaling.grow(shares, least)
             self._check_shared_files()
 
-    def on_every_node(self, work: Callable[..., Any], *args: Any) -> list[Any]:
+    def on_every_node(self, work: Callable[..., T], *args: object) -> list[T]:
         import ray
         from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy as OnNode
 
         task = ray.remote(num_cpus=0, max_retries=0)(work)
         nodes = [node["NodeID"] for node in ray.nodes() if node["Alive"]]
         calls = [task.options(scheduling_strategy=OnNode(n, False)).remote(*args) for n in nodes]
-        return ray.get(calls, timeout=300)
+        return ray.get(calls, timeout=NODE_ANSWER_SECONDS)
 
     def require_visible(self, path: str, what: str) -> None:
         """Refuse a local file that the other nodes do not find, now or once more have joined."""

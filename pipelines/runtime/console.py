@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from datetime import timedelta
 from types import TracebackType
-from typing import Any
+from typing import Any, NamedTuple
 
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn
@@ -23,15 +23,25 @@ def note(message: str) -> None:
     stderr().print(redacted(message))
 
 
+class _Report(NamedTuple):
+    time: float
+    done: int
+
+
 class Bar:
     """Progress through `total` units of work, with the rate and the time left."""
 
     def __init__(self, title: str, total: int, unit: str, quiet_up_to: int = 0) -> None:
         """Nothing is shown for a `total` so small that it is over at once."""
-        self.title, self.total, self.unit, self.quiet_up_to = title, total, unit, quiet_up_to
-        self.done, self.detail = 0, ""
-        self.first: tuple[float, int] | None = None
-        self.logged = self.updated = time.monotonic()
+        self.title = title
+        self.total = total
+        self.unit = unit
+        self.quiet_up_to = quiet_up_to
+        self.done = 0
+        self.detail = ""
+        self.first: _Report | None = None
+        self.advanced_at = time.monotonic()
+        self.logged_at = time.monotonic()
         columns = TextColumn(title), BarColumn(20), TextColumn("{task.description}", markup=False)
         shown = total > quiet_up_to and stderr().is_terminal
         self.live = Progress(*columns, console=stderr(), redirect_stdout=False) if shown else None
@@ -51,22 +61,25 @@ class Bar:
     def _status(self) -> str:
         parts = [f"{self.done:,}/{self.total:,} {self.unit}"]
         # The rate is measured from the first report, so that start-up does not count against it.
-        if self.first and self.done > self.first[1]:
-            rate = (self.done - self.first[1]) / (self.updated - self.first[0])
+        if self.first and self.done > self.first.done:
+            rate = (self.done - self.first.done) / (self.advanced_at - self.first.time)
             left = timedelta(seconds=round((self.total - self.done) / rate))
             parts += [f"{rate:,.1f}/s" if rate >= 1 else f"{60 * rate:.1f}/min", f"{left} left"]
         return ", ".join([*parts, self.detail] if self.detail else parts)
 
     def update(self, done: int, detail: str = "") -> None:
-        self.updated = time.monotonic() if done != self.done else self.updated
-        self.done, self.detail = done, detail
-        self.first = self.first or (time.monotonic(), done)
+        now = time.monotonic()
+        if done != self.done:
+            self.advanced_at = now
+        self.done = done
+        self.detail = detail
+        self.first = self.first or _Report(now, done)
         if self.live and self.task is not None:
             self.live.update(
                 self.task, completed=done, total=self.total, description=self._status()
             )
-        elif time.monotonic() - self.logged > LOG_EVERY_SECONDS and done < self.total:
-            self.logged = time.monotonic()
+        elif now - self.logged_at > LOG_EVERY_SECONDS and done < self.total:
+            self.logged_at = now
             note(f"{self.title}: {self._status()}")
 
     def advance(self, units: int) -> None:
@@ -84,7 +97,8 @@ class Stopwatch:
 
     @contextmanager
     def stage(self, name: str) -> Iterator[None]:
-        started, outer = time.monotonic(), self.current
+        started = time.monotonic()
+        outer = self.current
         self.current = name
         self.resources.setdefault(name, {"workers": 1, "device": "cpu"})  # the driver
         yield

@@ -11,6 +11,7 @@ from vistaray.pipelines.runtime.ray_private import NodeRequest
 # Once work could begin, the other nodes get this long. The autoscaler looks at requests every
 # five seconds, so by then it has also seen ours.
 GRACE_SECONDS = 12
+LOOK_EVERY_SECONDS = 0.5
 REMIND_EVERY_SECONDS = 60
 
 
@@ -25,13 +26,15 @@ def _total(shares: Sequence[Share]) -> Share:
 
 
 def _is_up(shares: Sequence[Share]) -> bool:
-    there, needed = Node.total(running_nodes()), _total(shares)
+    there = Node.total(running_nodes())
+    needed = _total(shares)
     return there.cpus >= needed.cpus and there.gpus >= needed.gpus
 
 
 def covering(one: Sequence[Share], other: Sequence[Share]) -> list[Share]:
     """Enough for two stages that run one after the other: `one`, and what `other` needs more."""
-    shares, needed = list(one), _total(other)
+    shares = list(one)
+    needed = _total(other)
     for share in other:
         held = _total(shares)
         if held.cpus >= needed.cpus and held.gpus >= needed.gpus:
@@ -52,15 +55,16 @@ def grow(wanted: Sequence[Share], least: Sequence[Share]) -> None:
     asked = f"{total.cpus:g} CPU(s) and {total.gpus:g} GPU(s)"
     note(f"Asking the autoscaler for {asked}.")
     request = NodeRequest(f"vistaray-{uuid.uuid4().hex}")
-    reminded = blocked = time.monotonic()
+    reminded_at = time.monotonic()
+    blocked_at = time.monotonic()  # the last time that work could not begin
     try:
-        while not _is_up(wanted) and time.monotonic() - blocked < GRACE_SECONDS:
+        while not _is_up(wanted) and time.monotonic() - blocked_at < GRACE_SECONDS:
             request.send([share.resources for share in wanted])
-            time.sleep(0.5)
+            time.sleep(LOOK_EVERY_SECONDS)
             if not _is_up(least):
-                blocked = time.monotonic()
-            if time.monotonic() - reminded > REMIND_EVERY_SECONDS:
+                blocked_at = time.monotonic()
+            if time.monotonic() - reminded_at > REMIND_EVERY_SECONDS:
                 note(f"Still waiting for nodes with {asked}. `ray status` shows why.")
-                reminded = time.monotonic()
+                reminded_at = time.monotonic()
     finally:
         request.withdraw()
