@@ -46,7 +46,8 @@ def compare(
     """
     from vistaray.pipelines.runtime.console import Stopwatch
 
-    watch, request = Stopwatch(), request_of(model, table, options, preset="paper")
+    watch = Stopwatch()
+    request = request_of(model, table, options, preset="paper")
     at_least_one(seeds=seeds)
     if dry_run:
         return train(model, table, dry_run=True, **options)
@@ -55,7 +56,13 @@ def compare(
     from vistaray.pipelines.training.job import Job
 
     with Job(request, watch, "compare", runs=MOST_AT_ONCE) as job, watch.stage("train"):
-        table_of_scores = compare_variants(job, seeds)
+        compared = compare_variants(job, seeds)
     return Comparison(
-        job.run.id, job.prepared.report["rows"], seeds, **table_of_scores, seconds=watch.seconds()
+        run_id=job.run.id,
+        rows=job.prepared.report["rows"],
+        seeds=seeds,
+        split=compared.split,
+        variants=compared.variants,
+        markdown=compared.markdown,
+        seconds=watch.seconds(),
     )

@@ -35,7 +35,9 @@ def _path(folder: str) -> str:
 
 def save(folder: str, state: State, **groups: Tensors) -> None:
     arrays = {
-        f"{group}/{k}": v.cpu().numpy() for group, held in groups.items() for k, v in held.items()
+        f"{group}/{name}": tensor.cpu().numpy()
+        for group, tensors in groups.items()
+        for name, tensor in tensors.items()
     }
     with storage.publishing(_path(folder)) as draft:
         save_tensors(arrays, draft, dataclasses.asdict(state))
@@ -51,9 +53,8 @@ def load(folder: str) -> tuple[State, dict[str, Tensors]]:
             state: dict[str, Any] = json.loads(file.metadata()["state"])
             for key in file.keys():  # noqa: SIM118 (not a dict)
                 group, name = key.split("/", 1)
-                groups.setdefault(group, {})[name] = torch.from_numpy(
-                    np.asarray(file.get_tensor(key))
-                )
+                array = np.asarray(file.get_tensor(key))
+                groups.setdefault(group, {})[name] = torch.from_numpy(array)
     except SafetensorError:
         raise VistarayError(f"{_path(folder)} is damaged. Delete it to start afresh.") from None
     return State(**state), groups

@@ -3,9 +3,9 @@
 import dataclasses
 import re
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import ray
@@ -15,6 +15,7 @@ from vistaray.models.metrics import Scores
 from vistaray.pipelines import storage
 from vistaray.pipelines.inputs.settings import changed
 from vistaray.pipelines.recipes.base import Recipe, Variant
+from vistaray.pipelines.runtime.capacity import Share
 from vistaray.pipelines.runtime.console import Bar
 from vistaray.pipelines.runtime.session import unwrapped_errors
 from vistaray.pipelines.training.job import Job
@@ -25,6 +26,13 @@ from vistaray.pipelines.training.worker import Plan, succeeded, task_of, work
 # Each run on a cluster has a Ray Train controller, which takes some hundred MB on the head.
 MOST_AT_ONCE = 16
 Key = tuple[str, int]  # a variant and a seed
+Summary = dict[str, dict[str, float]]  # for each score, its "mean" and "std" over the seeds
+
+
+class Compared(NamedTuple):
+    split: str  # that the scores are of
+    variants: dict[str, Summary]
+    markdown: str
 
 
 def _scores(plan: Plan, variant: Variant) -> dict[str, Scores]:
@@ -55,8 +63,9 @@ def _run(
     try:
         while waiting or running:
             while waiting and len(running) < at_once:
-                name, seed = key = waiting.pop(0)
-                running[_start(job, plans[name, seed], variants[name])] = key
+                name, seed = waiting.pop(0)
+                call = _start(job, plans[name, seed], variants[name])
+                running[call] = name, seed
             (done,), _ = ray.wait(list(running))
             with unwrapped_errors():
                 yield running.pop(done), ray.get(done)
@@ -66,69 +75,86 @@ def _run(
             release_workers(plans[key].folder)
 
 
-def _data_key(job: Job, config: Config) -> tuple[Any, ...]:
+def _data_key(job: Job, config: Config) -> tuple[object, ...]:
     """The same for all variants that can share their prepared data."""
     return tuple(getattr(config, name) for name in job.recipe.data_settings)
 
 
-def compare_variants(job: Job, seeds: int) -> dict[str, Any]:
-    config, path = job.request.config, f"{job.folder}/scores.json"
-    variants = job.recipe.variants(config, job.prepared)
-    keys = [(name, config.seed + offset) for name in variants for offset in range(seeds)]
+def _plans(
+    job: Job, variants: dict[str, Variant], keys: Sequence[Key], share: Share
+) -> dict[Key, Plan]:
+    config = job.request.config
+    shipped = {_data_key(job, config): job.data}
+    plans = {}
+    for name, seed in keys:
+        varied = changed(config, variants[name].settings | {"seed": seed})
+        data_key = _data_key(job, varied)
+        if data_key not in shipped:
+            shipped[data_key] = job.shipped(job.prepare(varied))
+        folder_name = storage.digest(name, str(seed))[:8]
+        plan = job.plan(varied, folder_name, share, test=True)
+        plans[name, seed] = dataclasses.replace(plan, data=shipped[data_key])
+    return plans
+
+
+def _all_scores(
+    job: Job, variants: dict[str, Variant], keys: Sequence[Key]
+) -> dict[Key, dict[str, Scores]]:
+    """Each run's scores are saved as it ends, so the same command trains only the others."""
+    path = f"{job.folder}/scores.json"
     results = {(name, seed): scores for name, seed, scores in storage.read_json(path) or []}
     at_once, share = job.side_by_side(min(len(keys), job.runs))
-    data = {_data_key(job, config): job.data}
-    plans = {}
-    for name, seed in (key for key in keys if key not in results):
-        varied = changed(config, variants[name].settings | {"seed": seed})
-        if _data_key(job, varied) not in data:
-            data[_data_key(job, varied)] = job.shipped(job.prepare(varied))
-        plan = job.plan(varied, storage.digest(name, str(seed))[:8], share, test=True)
-        plans[name, seed] = dataclasses.replace(plan, data=data[_data_key(job, varied)])
-
+    plans = _plans(job, variants, [key for key in keys if key not in results], share)
     with Bar("Comparing", len(keys), "runs") as bar:
         for key, scores in _run(job, plans, variants, at_once):
             results[key] = scores
             storage.write_json(path, [[*done, held] for done, held in results.items()])
             storage.remove(plans[key].folder)
             bar.update(len(results))
+    return results
+
+
+def compare_variants(job: Job, seeds: int) -> Compared:
+    config = job.request.config
+    variants = job.recipe.variants(config, job.prepared)
+    all_seeds = range(config.seed, config.seed + seeds)
+    keys = [(name, seed) for name in variants for seed in all_seeds]
+    results = _all_scores(job, variants, keys)
 
     split = "test" if results[keys[0]]["test"] else "valid"
-    summary = {
-        name: _summary([results[key][split] for key in keys if key[0] == name]) for name in variants
+    summaries = {
+        name: _summary([results[name, seed][split] for seed in all_seeds]) for name in variants
     }
-    table = _markdown(summary, job.recipe)
+    table = _markdown(summaries, job.recipe)
+
     for name, seed in keys:
+        settings = variants[name].settings | {"seed": seed}
         tags = {"mlflow.parentRunId": job.run.id, "variant": name}
-        with job.tracker.start(
-            f"{name}, seed {seed}", variants[name].settings | {"seed": seed}, tags
-        ).watched() as child:
+        with job.tracker.start(f"{name}, seed {seed}", settings, tags).watched() as child:
             child.log_scores(results[name, seed], {})
     with tempfile.TemporaryDirectory(prefix="vistaray-") as folder:
         Path(folder, "comparison.md").write_text(table, encoding="utf-8")
         job.run.log_folder(folder)
-    return {"split": split, "variants": summary, "markdown": table}
+    return Compared(split, summaries, table)
 
 
-def _summary(runs: list[Scores]) -> dict[str, dict[str, float]]:
-    columns = {name: [run[name] for run in runs] for name in runs[0]}
-    return {
-        name: {"mean": float(np.mean(v)), "std": float(np.std(v, ddof=len(v) > 1))}
-        for name, v in columns.items()
-    }
+def _summary(runs: list[Scores]) -> Summary:
+    summary = {}
+    for name in runs[0]:
+        values = [run[name] for run in runs]
+        spread = np.std(values, ddof=1) if len(values) > 1 else 0
+        summary[name] = {"mean": float(np.mean(values)), "std": float(spread)}
+    return summary
 
 
-def _markdown(summary: dict[str, dict[str, dict[str, float]]], recipe: Recipe) -> str:
+def _markdown(summaries: dict[str, Summary], recipe: Recipe) -> str:
     """Percentages, as mean ± standard deviation over seeds."""
-    columns = recipe.comparison_columns(list(next(iter(summary.values()))))
+    first = next(iter(summaries.values()))
+    columns = recipe.comparison_columns(list(first))
     titles = [re.sub(r"([|<>\\`*\[\]])", r"\\\1", title) for title in columns.values()]
-    header = ["Variant", *titles]
-    lines = [header, ["---", *["---:"] * len(columns)]]
-    for name, scores in summary.items():
-        lines.append(
-            [
-                name,
-                *(f"{100 * scores[c]['mean']:.1f} ± {100 * scores[c]['std']:.1f}" for c in columns),
-            ]
-        )
+    lines = [["Variant", *titles], ["---", *["---:"] * len(columns)]]
+    for name, summary in summaries.items():
+        shown = [summary[column] for column in columns]
+        cells = [f"{100 * score['mean']:.1f} ± {100 * score['std']:.1f}" for score in shown]
+        lines.append([name, *cells])
     return "".join(f"| {' | '.join(cells)} |\n" for cells in lines)

@@ -12,7 +12,10 @@ from vistaray.pipelines.recipes.request import Request
 from vistaray.pipelines.runtime.console import note
 
 # Up to this much is read, to find damaged files and copies. Past it, photos are only looked for.
-READ_PHOTOS, READ_REMOTE_PHOTOS, READ_BYTES = 20_000, 500, 1 << 30
+READ_PHOTOS = 20_000
+READ_REMOTE_PHOTOS = 500
+READ_BYTES = 1 << 30
+THREADS = 4
 PATIENCE_SECONDS = 10  # for a server that is away, where training would wait minutes
 
 
@@ -35,14 +38,16 @@ def _content_keys(
             photos.upright(data, 1)
         return storage.digest(data)
 
-    sample = unknown[: READ_REMOTE_PHOTOS if any("://" in a for a in unknown) else READ_PHOTOS]
-    found = {address: address for address in unknown} | dict(
-        zip(sample, photos.each(check, sample, 4), strict=True)
-    )
-    failures.add(
-        [(address, str(key)) for address, key in found.items() if not isinstance(key, str)]
-    )
-    keys |= {address: key for address, key in found.items() if isinstance(key, str)}
+    is_remote = any("://" in address for address in unknown)
+    sample = unknown[: READ_REMOTE_PHOTOS if is_remote else READ_PHOTOS]
+    unreadable = []
+    for address, key in zip(sample, photos.each(check, sample, THREADS), strict=True):
+        if isinstance(key, str):
+            keys[address] = key
+        else:
+            unreadable.append((address, str(key)))
+    failures.add(unreadable)
+    keys |= {address: address for address in unknown[len(sample) :]}
     return keys, sum(address == key for address, key in keys.items())
 
 
@@ -50,7 +55,7 @@ def dry_run(request: Request) -> dict[str, Any]:
     examples = request.read()
     rows = examples.rows
     addresses = list(dict.fromkeys(photo for row in rows for photo in row.photos))
-    failures = Failures(len(addresses), 1, request.store)
+    failures = Failures(len(addresses), max_share=1, store=request.store)
     with storage.impatient(PATIENCE_SECONDS):
         keys, unread = _content_keys(request, addresses, failures)
     failures.report()

@@ -4,7 +4,8 @@ import dataclasses
 import tempfile
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from typing import Any
+
+import ray
 
 from vistaray.models.config import Config
 from vistaray.pipelines import storage
@@ -33,7 +34,7 @@ class Job(ExitStack):
     """`purpose` holds the command and its own options. With the data and config it names the
     job's folder, so the same command finds its checkpoints and a changed one never does."""
 
-    def __init__(self, request: Request, watch: Stopwatch, *purpose: Any, runs: int = 1) -> None:
+    def __init__(self, request: Request, watch: Stopwatch, *purpose: object, runs: int = 1) -> None:
         """`runs` is the most that will go side by side."""
         super().__init__()
         self.request = request
@@ -49,7 +50,8 @@ class Job(ExitStack):
         return self
 
     def _open(self, stack: ExitStack) -> None:
-        request, watch = self.request, self.watch
+        request = self.request
+        watch = self.watch
         with watch.stage("read"):
             self.examples = request.read()
         storage.check_writable(request.store)
@@ -84,14 +86,15 @@ class Job(ExitStack):
         if self.request.fresh or self.purpose != ("train",):
             return None
         for found in released_runs(self.request, self.tracker):
-            config = build_config(
-                self.recipe.config_type, self.recipe.upgraded_settings(found.settings)
-            )
+            settings = self.recipe.upgraded_settings(found.settings)
+            config = build_config(self.recipe.config_type, settings)
             request = dataclasses.replace(self.request, config=config)
             examples = request.read(in_table_order=True)
             prepared = self.recipe.prepare(request, examples, self.cluster, self.watch)
             if prepared.fingerprint == found.fingerprint:
-                self.request, self.examples, self.prepared = request, examples, prepared
+                self.request = request
+                self.examples = examples
+                self.prepared = prepared
                 return found.key
         return None
 
@@ -102,7 +105,8 @@ class Job(ExitStack):
     @property
     def share(self) -> Share:
         """What each worker holds, when its run has the job to itself."""
-        request, capacity = self.request, self.capacity
+        request = self.request
+        capacity = self.capacity
         gpus = self.cluster.compute.gpus_per_worker
         many_small = self.runs > 1 and request.workers == 1
         if gpus is None and capacity.gpus and many_small and self.recipe.is_light(request.config):
@@ -111,7 +115,9 @@ class Job(ExitStack):
 
     def side_by_side(self, runs: int) -> tuple[int, Share]:
         """How many of these runs fit at once, and what each of their workers then holds."""
-        capacity, workers, gpus = self.capacity, self.request.workers, self.share.gpus
+        capacity = self.capacity
+        workers = self.request.workers
+        gpus = self.share.gpus
         slots = capacity.gpus / gpus if gpus else capacity.cpus
         at_once = max(1, min(runs, int(slots // workers)))
         return at_once, capacity.share(workers, gpus, at_once)
@@ -124,8 +130,7 @@ class Job(ExitStack):
         request = dataclasses.replace(self.request, config=config)
         return self.recipe.prepare(request, self.examples, self.cluster, self.watch)
 
-    def shipped(self, prepared: Prepared) -> Any:
-        import ray
+    def shipped(self, prepared: Prepared) -> ray.ObjectRef:
 
         return ray.put((prepared.data, prepared.features))
 
@@ -166,13 +171,13 @@ class Job(ExitStack):
         config = dataclasses.replace(config, metric=metric)
         splits = ("valid", "test") if test else ("valid",)
         return Plan(
-            config,
-            self.data,
-            f"{self.folder}/{name}",
-            self.key,
-            share or self.share,
-            self.cluster.local,
-            splits,
+            config=config,
+            data=self.data,
+            folder=f"{self.folder}/{name}",
+            job=self.key,
+            share=share or self.share,
+            local=self.cluster.local,
+            splits=splits,
         )
 
     def train(self, plan: Plan, run: Run | None = None) -> Trained:
@@ -181,7 +186,8 @@ class Job(ExitStack):
 
             def show(progress: Progress) -> None:
                 self.run_folder.claim.check()
-                history, metric = progress["history"], plan.config.metric
+                history = progress["history"]
+                metric = plan.config.metric
                 detail = ""
                 if history:
                     detail = f"epoch {len(history)}, valid {metric} {history[-1][metric]:.3f}"

@@ -40,6 +40,10 @@ def launch(
         return _on_ray_train(plan, workers, rendezvous, queue, restarts)
 
 
+def _gave_up(error: Exception, restarts: int) -> VistarayError:
+    return VistarayError(f"Training failed, after {restarts} restart(s): {error}")
+
+
 def _as_task(plan: Plan, queue: Queue, restarts: int) -> Trained | VistarayError:
     task: Any = ray.remote(
         num_cpus=plan.share.cpus,
@@ -53,7 +57,7 @@ def _as_task(plan: Plan, queue: Queue, restarts: int) -> Trained | VistarayError
     except ray.exceptions.RayTaskError:
         raise
     except ray.exceptions.RayError as error:
-        raise VistarayError(f"Training failed, after {restarts} restart(s): {error}") from None
+        raise _gave_up(error, restarts) from None
     except BaseException:
         ray.cancel(call, force=True)
         raise
@@ -90,15 +94,17 @@ def _on_ray_train(
     except SystemExit:  # how Ray Train ends after Ctrl-C
         raise KeyboardInterrupt from None
     except ray.train.TrainingFailedError as error:
-        raise VistarayError(f"Training failed, after {restarts} restart(s): {error}") from None
+        raise _gave_up(error, restarts) from None
     if outcome is None:
         raise KeyboardInterrupt
     return outcome
 
 
 def _train_worker(settings: dict[str, Any]) -> Trained | VistarayError:
-    plan, context = settings["plan"], ray.train.get_context()
-    rank, size = context.get_world_rank(), context.get_world_size()
+    plan: Plan = settings["plan"]
+    context = ray.train.get_context()
+    rank = context.get_world_rank()
+    size = context.get_world_size()
     group = ray.util.get_current_placement_group()
     if rank == 0 and group:
         storage.write_json(_reservation_file(plan.folder), group.id.hex())

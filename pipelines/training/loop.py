@@ -1,4 +1,4 @@
-"""The one training loop: both models, one worker or many, inside a sweep or outside."""
+"""The one training loop: every model, one worker or many, inside a sweep or outside."""
 
 import math
 import time
@@ -51,11 +51,13 @@ class Loop:
         if saved:
             self.network.load_state_dict(saved["network"])
             self.learner.load_optimizer_state(saved.get("optimizer", {}))
-        self.saved_at = self.reported_at = time.monotonic()
+        self.saved_at = time.monotonic()
+        self.reported_at = time.monotonic()
 
     def run(self) -> State:
         """Train to the end, or carry on from the checkpoint, leaving the best network in place."""
-        config, state = self.task.config, self.state
+        config = self.task.config
+        state = self.state
         self._report()
         while (
             not state.finished
@@ -77,13 +79,15 @@ class Loop:
         return state
 
     def _train_epoch(self) -> None:
-        task, state = self.task, self.state
+        task = self.task
+        state = self.state
         batches = task.batches(len(state.history))
         total = torch.full((), state.loss, device=task.device)
         for batch in batches[state.step % len(batches) :]:
             total += self.learner.step(batch, state.step, self.steps)
             state.step += 1
-            if state.step % LOOK_EVERY_STEPS == 0 and state.step % len(batches):
+            ends_epoch = state.step % len(batches) == 0
+            if state.step % LOOK_EVERY_STEPS == 0 and not ends_epoch:
                 state.loss = self._finite(float(total))
                 self._save_and_report_if_due()
         state.loss = self._finite(float(total)) / len(batches)
@@ -107,7 +111,8 @@ class Loop:
         return loss
 
     def _validate(self) -> None:
-        config, state = self.task.config, self.state
+        config = self.task.config
+        state = self.state
         for weight in self.network.parameters():  # the epoch's last step has had no loss to show it
             self._finite(float(weight.detach().sum()))
         scores = self.task.validate(self.network.eval())
@@ -122,7 +127,7 @@ class Loop:
             )
         state.history.append({"epoch": len(state.history) + 1, "train_loss": state.loss} | scores)
         state.loss = 0.0
-        best = state.history[state.best_epoch - 1][config.metric]
+        best = state.history[state.best_epoch - 1][config.metric]  # the first epoch's is its own
         if config.oriented(scores[config.metric]) >= config.oriented(best):
             state.best_epoch = len(state.history)
             self.best = self._copy_of_weights()
@@ -140,7 +145,8 @@ class Loop:
     def _save(self) -> None:
         self.saved_at = time.monotonic()
         if self.leads:
-            network, optimizer = self.network.state_dict(), self.learner.optimizer_state()
+            network = self.network.state_dict()
+            optimizer = self.learner.optimizer_state()
             checkpoints.save(
                 self.folder, self.state, network=network, optimizer=optimizer, best=self.best
             )

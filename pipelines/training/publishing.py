@@ -8,11 +8,12 @@ from pathlib import Path
 from typing import Any
 
 from vistaray.models.devices import CPU
+from vistaray.models.sampling import spaced
 from vistaray.pipelines import storage
 from vistaray.pipelines.inputs.settings import as_yaml
 from vistaray.pipelines.recipes.bundle import Bundle
 from vistaray.pipelines.registry import models
-from vistaray.pipelines.registry.tracking import TrackingError
+from vistaray.pipelines.registry.errors import TrackingError
 from vistaray.pipelines.training import checkpoints
 from vistaray.pipelines.training.job import Job
 from vistaray.pipelines.training.resuming import KEPT_MODEL
@@ -26,8 +27,7 @@ def _describe(job: Job, bundle: Bundle, trained: Trained, split: str, folder: st
     Path(folder, "config.yaml").write_text(as_yaml(bundle.config))
     Path(folder, "data.json").write_text(json.dumps(prepared.report, indent=1))
     job.recipe.write_report(prepared, trained.outputs[split], split, folder)
-    valid = prepared.valid
-    sample = [prepared.rows[place] for place in valid[:: -(-len(valid) // EXPLAINED_ROWS)]]
+    sample = [prepared.rows[place] for place in spaced(prepared.valid, EXPLAINED_ROWS)]
     predictor = bundle.predictor(CPU, job.request.reading.allow_private_urls)
     title = f"{job.request.name}: a sample of validation rows"
     page, _ = job.recipe.page(predictor, [predictor.answer(sample)], title, EXPLAINED_ROWS)
@@ -47,18 +47,21 @@ def _version_tags(job: Job, plan: Plan, trained: Trained) -> dict[str, str]:
 
 def publish(job: Job, plan: Plan, trained: Trained) -> dict[str, Any]:
     """Returns the keys that the results of `train` and `tune` share."""
-    run, name = job.run, job.request.name
+    run = job.run
+    name = job.request.name
     job.run_folder.claim.check()
-    network = checkpoints.load(plan.folder)[1]["network"]
-    weights = {key: value.numpy() for key, value in network.items()}
+    _, saved = checkpoints.load(plan.folder)
+    weights = {key: value.numpy() for key, value in saved["network"].items()}
     columns = dict(job.request.reading.columns)
     bundle = dataclasses.replace(
         job.prepared.bundle, config=plan.config, weights=weights, columns=columns
     )
     split = "test" if trained.scores["test"] else "valid"
     with job.watch.stage("register"), tempfile.TemporaryDirectory(prefix="vistaray-") as scratch:
-        models.save_model(bundle, model := f"{scratch}/model")
-        os.mkdir(logged := f"{scratch}/logged")
+        model = f"{scratch}/model"
+        models.save_model(bundle, model)
+        logged = f"{scratch}/logged"
+        os.mkdir(logged)
         _describe(job, bundle, trained, split, logged)
         tags = {"best_epoch": str(trained.best_epoch), "rank_nodes": " ".join(trained.nodes)}
         tags |= {f"finding_{topic}": found.summary for topic, found in trained.findings.items()}

@@ -11,7 +11,8 @@ from typing import Any, NamedTuple
 
 from vistaray.pipelines import storage
 from vistaray.pipelines.recipes.request import Request
-from vistaray.pipelines.registry.tracking import Tracker, TrackingError
+from vistaray.pipelines.registry.errors import TrackingError
+from vistaray.pipelines.registry.tracking import Tracker
 from vistaray.pipelines.training.resuming import MARKER
 
 LEFT_TO_VALIDATION = "auto"  # today's default for some settings that 0.1.0 had fixed
@@ -34,8 +35,9 @@ def _value(logged: str) -> Any:
 def released_runs(request: Request, tracker: Tracker) -> Iterator[ReleasedRun]:
     """Those that have this request's name and settings."""
     asked = dataclasses.asdict(request.config)
-    markers = (entry.path for entry in storage.listing(f"{request.store}/runs"))
-    for path in (path for path in markers if path.endswith(f"/{MARKER}")):
+    files = storage.listing(f"{request.store}/runs")
+    markers = [file.path for file in files if file.path.endswith(f"/{MARKER}")]
+    for path in markers:
         marker = storage.read_json(path)
         if not marker or "format" in marker:
             continue

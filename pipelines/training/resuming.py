@@ -24,7 +24,9 @@ MARKER = "run.json"
 KEPT_MODEL = "model"  # a trained model that could not be registered
 
 
-def job_key(name: str, settings: Mapping[str, Any], purpose: Sequence[Any], data: Prepared) -> str:
+def job_key(
+    name: str, settings: Mapping[str, Any], purpose: Sequence[object], data: Prepared
+) -> str:
     """The same command on the same data gets the same key, and a changed one never does."""
     described = json.dumps([FORMAT, name, settings, *purpose])
     return storage.digest(described, data.identity)[:16]

@@ -2,11 +2,11 @@
 
 import os
 from dataclasses import dataclass
-from typing import Any
 
 import ray
 import torch
 
+from vistaray.models.config import Config
 from vistaray.models.devices import CPU, device_name, required_card, use_card_share
 from vistaray.models.errors import VistarayError
 from vistaray.models.metrics import Scores
@@ -21,8 +21,8 @@ from vistaray.pipelines.training.loop import Loop, OnProgress
 
 @dataclass(frozen=True)
 class Plan:
-    config: Any
-    data: Any  # a Ray reference to the task's data and its stored features
+    config: Config
+    data: ray.ObjectRef  # the task's data and its stored features
     folder: str  # for the checkpoint
     job: str  # names the staged features, which all of a job's runs on a node share
     share: Share
@@ -35,7 +35,7 @@ class Plan:
 class Trained:
     scores: dict[str, Scores]
     outputs: dict[str, Outputs]
-    history: list[dict[str, float]]
+    history: list[Scores]
     best_epoch: int
     findings: dict[str, Finding]
     nodes: list[str]  # of each rank
