@@ -18,6 +18,11 @@ from vistaray.models.errors import InputError, VistarayError
 from vistaray.pipelines.runtime.process import own_process, redirected
 from vistaray.pipelines.storage import redacted
 
+# Exit statuses
+FAILED = 1
+WRONG_INPUT = 2
+INTERRUPTED = 128 + signal.SIGINT  # as a shell reports it
+
 VERBS = (
     "demo",
     "train",
@@ -67,14 +72,15 @@ def _app() -> App:
 def _verdict(error: BaseException) -> tuple[int, str]:
     """The exit status, and what to say."""
     if isinstance(error, KeyboardInterrupt):
-        return 130, "Interrupted. The same command carries on from what was finished."
+        return INTERRUPTED, "Interrupted. The same command carries on from what was finished."
     if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
-        return 1, (
+        return FAILED, (
             f"The disk is full ({error.filename}). Finished work is kept: free some space, "
             "perhaps with `vistaray store prune`, and run the same command again."
         )
     wrong_path = FileNotFoundError | IsADirectoryError | NotADirectoryError
-    return 2 if isinstance(error, InputError | CycloptsError | wrong_path) else 1, str(error)
+    is_wrong_input = isinstance(error, InputError | CycloptsError | wrong_path)
+    return WRONG_INPUT if is_wrong_input else FAILED, str(error)
 
 
 def run(words: Sequence[str]) -> int:

@@ -15,7 +15,10 @@ from vistaray.jobs.search import Search, search
 from vistaray.jobs.train import Training, train
 from vistaray.pipelines import storage
 
-REVIEWS, PHOTOS, TAG = 490, 420, "pizza"
+REVIEWS = 490
+PHOTOS = 420
+TAG = "pizza"  # to search for
+ROWS_SHOWN = 5
 
 
 @dataclass(repr=False)
@@ -50,6 +53,11 @@ class Demo(Result):
         ]
 
 
+def _test_rows(table: Path) -> list[dict[str, Any]]:
+    rows = map(json.loads, table.read_text().splitlines())
+    return [row for row in rows if row["split"] == "test"]
+
+
 @verb
 def demo(**options: Unpack[StorageOptions]) -> Demo:
     """Train both models on a small synthetic set, and show what they can do."""
@@ -60,13 +68,8 @@ def demo(**options: Unpack[StorageOptions]) -> Demo:
     folder = f"{store}/demo"
     storage.check_writable(store)
     with tempfile.TemporaryDirectory(prefix="vistaray-") as scratch:
-        tables = (
-            synthetic.reviews(Path(scratch), REVIEWS),
-            synthetic.social_photos(Path(scratch), PHOTOS),
-        )
-        reviews, photos = (
-            [json.loads(line) for line in table.read_text().splitlines()] for table in tables
-        )
+        reviews = _test_rows(synthetic.reviews(Path(scratch), REVIEWS))
+        photos = _test_rows(synthetic.social_photos(Path(scratch), PHOTOS))
         storage.copy_folder(scratch, folder)
     with Cluster(store) as cluster:  # one Ray session serves both
         cluster.start()
@@ -75,25 +78,19 @@ def demo(**options: Unpack[StorageOptions]) -> Demo:
             "dman", f"{folder}/photos.jsonl", link_by="owner", name="demo-dman", storage=store
         )
 
-    reviews = [
-        row | {"photos": f"{folder}/{row['photos'][0]}"}
-        for row in reviews
-        if row["split"] == "test"
-    ]
-    photos = [
-        row | {"photo": f"{folder}/{row['photo']}"} for row in photos if row["split"] == "test"
-    ]
-    answers = load(vistanet.model_uri, storage=store).predict(reviews[:5]).to_dict("records")
+    reviews = [row | {"photos": f"{folder}/{row['photos'][0]}"} for row in reviews]
+    photos = [row | {"photo": f"{folder}/{row['photo']}"} for row in photos]
+
+    model = load(vistanet.model_uri, storage=store)
+    answers = model.predict(reviews[:ROWS_SHOWN]).to_dict("records")
     predictions = [
         {"text": row["text"], "truth": row["label"], **answer, "note": None}
         for row, answer in zip(reviews, answers, strict=False)
     ]
-    page = explain(
-        vistanet.model_uri, reviews, output=f"{folder}/reviews.html", storage=store
-    ).output
+    explained = explain(vistanet.model_uri, reviews, output=f"{folder}/reviews.html", storage=store)
     storage.remove(f"{folder}/index")
     index(dman.model_uri, photos, output=f"{folder}/index", storage=store)
-    found = search(f"{folder}/index", tag=TAG, top=5, html=f"{folder}/search.html")
+    found = search(f"{folder}/index", tag=TAG, top=ROWS_SHOWN, html=f"{folder}/search.html")
     dishes = {row["id"]: row["labels"] for row in photos}
     return Demo(
         vistanet,
@@ -101,5 +98,5 @@ def demo(**options: Unpack[StorageOptions]) -> Demo:
         predictions,
         found,
         [dishes[hit["id"]] for hit in found.results],
-        [page, f"{folder}/search.html"],
+        [explained.output, f"{folder}/search.html"],
     )

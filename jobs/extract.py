@@ -41,7 +41,9 @@ def extract(
     from vistaray.pipelines.inputs.settings import build_config
     from vistaray.pipelines.runtime.console import Stopwatch
 
-    watch, store, reading = Stopwatch(), store_of(options, written=True), reading_of(options)
+    watch = Stopwatch()
+    store = store_of(options, written=True)
+    reading = reading_of(options)
     settings = {"backbone": backbone, "image_size": image_size, "half_precision": half_precision}
     config = build_config(Config, settings)
     from vistaray.pipelines.features.tables import extract_table

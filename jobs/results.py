@@ -9,9 +9,13 @@ from typing import Any
 Grid = Sequence[Sequence[Any]]  # a header, then rows
 Block = str | Grid
 
+WIDTH = 160  # characters, past which a table wraps its cells
+
 
 def _cell(value: Any) -> str:
-    return f"{value:.3f}" if isinstance(value, float) else "" if value is None else str(value)
+    if isinstance(value, float):
+        return f"{value:.3f}"
+    return "" if value is None else str(value)
 
 
 @dataclasses.dataclass(repr=False)
@@ -27,9 +31,8 @@ class Result:
         from rich.console import Console
         from rich.table import Table
 
-        console = Console(
-            file=(text := io.StringIO()), width=160, markup=False, emoji=False, soft_wrap=True
-        )
+        text = io.StringIO()
+        console = Console(file=text, width=WIDTH, markup=False, emoji=False, soft_wrap=True)
         for block in self.blocks():
             if isinstance(block, str):
                 console.print(block, highlight=False)
@@ -42,11 +45,8 @@ class Result:
 
     def _repr_html_(self) -> str:
         def line(cells: Sequence[Any], tag: str) -> str:
-            return (
-                "<tr>"
-                + "".join(f"<{tag}>{html.escape(_cell(cell))}</{tag}>" for cell in cells)
-                + "</tr>"
-            )
+            inside = "".join(f"<{tag}>{html.escape(_cell(cell))}</{tag}>" for cell in cells)
+            return f"<tr>{inside}</tr>"
 
         def shown(block: Block) -> str:
             if isinstance(block, str):
@@ -64,7 +64,7 @@ def score_grid(rows: Mapping[str, Mapping[str, float]], headline: Sequence[str])
     return [["", *names], *lines]
 
 
-def counted(counts: Mapping[str, Any]) -> str:
+def counted(counts: Mapping[str, int]) -> str:
     return ", ".join(f"{count:,} {name}" for name, count in counts.items())
 
 

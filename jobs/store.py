@@ -49,9 +49,12 @@ def store(
     if action not in ("size", "prune"):
         raise InputError(f"store takes size or prune, not {action!r}.")
     folder = store_of(options)
-    freed = kept = None
+    pruned = None
     if action == "prune":
         pruned = pruning.prune(folder, seconds_of(older_than, "--older-than"))
-        freed, kept = pruned.freed, pruned.kept
     sizes = {name: part.size for name, part in pruning.parts(folder).items()}
-    return StoreSize(folder, sum(sizes.values()), sizes, freed, kept)
+    result = StoreSize(folder, sum(sizes.values()), sizes)
+    if pruned:
+        result.freed = pruned.freed
+        result.kept = pruned.kept
+    return result

@@ -104,7 +104,7 @@ def train(
 @verb
 def train(
     model: str, table: Table, *, dry_run: bool = False, **options: Unpack[TrainOptions]
-) -> Any:
+) -> Training | DryRun:
     """Train a model on a table, score it and register it.
 
     Args:
@@ -114,7 +114,8 @@ def train(
     """
     from vistaray.pipelines.runtime.console import Stopwatch
 
-    watch, request = Stopwatch(), request_of(model, table, options)
+    watch = Stopwatch()
+    request = request_of(model, table, options)
     if dry_run:
         from vistaray.pipelines.training.dry_run import dry_run as inspect
 

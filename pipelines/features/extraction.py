@@ -19,7 +19,7 @@ from vistaray.pipelines.features import gpu_decoding
 from vistaray.pipelines.features.manifest import remember, remembered_keys, survey
 from vistaray.pipelines.features.pool import Step, ask_for_nodes, run_here, run_on_ray
 from vistaray.pipelines.features.staging import Selection
-from vistaray.pipelines.features.store import Column, as_keys, find
+from vistaray.pipelines.features.store import Column, are_among, as_keys
 from vistaray.pipelines.inputs import photos
 from vistaray.pipelines.inputs.photos import Decoder, Failures, UnreadableError
 from vistaray.pipelines.inputs.tables import Reading
@@ -27,11 +27,15 @@ from vistaray.pipelines.runtime.cluster import Cluster
 from vistaray.pipelines.runtime.console import Bar
 
 # Up to this much work is done in the driver, in less time than an actor pool takes to start.
-FEW_PHOTOS, FEW_SENTENCES = 200, 2000
+FEW_PHOTOS = 200
+FEW_SENTENCES = 2000
 # A chunk becomes a shard, and is the most that an interrupted actor loses.
-PHOTO_CHUNK, GPU_PHOTO_CHUNK, SENTENCE_CHUNK = 64, 256, 512
+PHOTO_CHUNK = 64
+GPU_PHOTO_CHUNK = 256
+SENTENCE_CHUNK = 512
 # Each costs Ray Data and the store some milliseconds, so a large job takes larger ones.
-LARGEST_PHOTO_CHUNK, ENOUGH_CHUNKS = 512, 200
+LARGEST_PHOTO_CHUNK = 512
+ENOUGH_CHUNKS = 200
 Input = TypeVar("Input")
 
 
@@ -65,7 +69,7 @@ def _read(
     def load(address: str) -> dict[str, Any]:
         data = photos.fetch(address, allow_private)
         key = storage.digest(data)
-        if find(held, as_keys([key]))[0][0]:
+        if are_among(held, as_keys([key])).all():
             return {"key": key}
         if leave_jpegs and gpu_decoding.is_plain_jpeg(data):
             return {"key": key, "jpeg": data}
@@ -167,7 +171,7 @@ def encode_photos(
         column.mark_used()
 
     known = remembered_keys(store, stamps)
-    stored = find(held, as_keys(known.values()))[0]
+    stored = are_among(held, as_keys(known.values()))
     keys = {address: key for (address, key), ok in zip(known.items(), stored, strict=True) if ok}
     todo = {address: stamp for address, stamp in stamps.items() if address not in keys}
     if todo:
@@ -183,7 +187,7 @@ def encode_photos(
                 keys |= {row["address"]: row["key"] for row in rows if not row["error"]}
                 bar.advance(len(rows))
     failures.report()
-    cached = int(find(held, as_keys(keys.values()))[0].sum())
+    cached = int(are_among(held, as_keys(keys.values())).sum())
     counts = {"encoded": len(keys) - cached, "cached": cached, "unreadable": failures.count}
     return Encoded(keys, counts)
 
@@ -192,7 +196,8 @@ def _sentence_step(encoders: Sequence[Frozen], store: str, device: torch.device)
     keepers = [_Keeper(TextEncoder(frozen, device), store) for frozen in encoders]
 
     def step(chunk: pa.Table) -> pa.Table:
-        keys, sentences = as_keys(chunk["key"].to_pylist()), chunk["sentence"].to_pylist()
+        keys = as_keys(chunk["key"].to_pylist())
+        sentences = chunk["sentence"].to_pylist()
         for keep in keepers:
             keep(keys, sentences)
         return chunk.select(["key"])
@@ -206,7 +211,8 @@ def encode_sentences(
     """For each encoder, the stored features of these distinct sentences."""
     keys = as_keys(map(storage.digest, sentences))
     columns = [Column.of(store, frozen.spec, SENTENCES) for frozen in encoders]
-    lacking = np.array([~find(column.keys(), keys)[0] for column in columns], bool)
+    # [encoders, sentences]
+    lacking = np.array([~are_among(column.keys(), keys) for column in columns], bool)
     for column in columns:
         column.mark_used()
     if todo := np.flatnonzero(lacking.any(0)).tolist():
@@ -218,7 +224,7 @@ def encode_sentences(
         with Bar("Encoding text", len(todo), "sentences") as bar:
             for done in run(cluster, chunks, partial(_sentence_step, needed, store)):
                 bar.advance(len(done))
-    widths = [frozen.spec.width for frozen in encoders]
     return [
-        Selection(column, keys, (width,)) for column, width in zip(columns, widths, strict=True)
+        Selection(column, keys, (frozen.spec.width,))
+        for column, frozen in zip(columns, encoders, strict=True)
     ]

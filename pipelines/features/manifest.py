@@ -6,7 +6,7 @@ from functools import partial
 import numpy as np
 
 from vistaray.pipelines import storage
-from vistaray.pipelines.features.store import KEY, Column, as_keys
+from vistaray.pipelines.features.store import KEY, KEY_BYTES, Column, as_keys
 from vistaray.pipelines.inputs import photos, web
 from vistaray.pipelines.inputs.photos import Failures, UnreadableError
 from vistaray.pipelines.inputs.tables import Reading
@@ -35,12 +35,12 @@ def survey(addresses: Sequence[str], reading: Reading, failures: Failures) -> di
 def remembered_keys(store: str, stamps: dict[str, str]) -> dict[str, str]:
     """The content keys of photos that an earlier job read and that have not changed since."""
     addresses = [address for address, stamp in stamps.items() if stamp]
-    values = np.zeros((len(addresses), 32), np.uint8)
+    values = np.zeros((len(addresses), KEY_BYTES), np.uint8)
     known = Column.manifest(store).read_into(values, as_keys(stamps[a] for a in addresses))
     keys = values.view(KEY).ravel()
     return {addresses[place]: keys[place].decode() for place in np.flatnonzero(known)}
 
 
 def remember(store: str, keys_by_stamp: dict[str, str]) -> None:
-    contents = as_keys(keys_by_stamp.values()).view(np.uint8).reshape(-1, 32)
+    contents = as_keys(keys_by_stamp.values()).view(np.uint8).reshape(-1, KEY_BYTES)
     Column.manifest(store).add(as_keys(keys_by_stamp), contents)

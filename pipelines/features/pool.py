@@ -20,12 +20,14 @@ Factory = Callable[[torch.device], Step]
 RETRIES = 3
 # A card encodes about as many photos as this many cores fetch and decode.
 FEEDING_CPUS_PER_GPU = 32
-ONE_CPU, ONE_GPU = Share(cpus=1, gpus=0), Share(cpus=0, gpus=1)
+ONE_CPU = Share(cpus=1, gpus=0)
+ONE_GPU = Share(cpus=0, gpus=1)
 SIGNATURE = "__actor__"  # a column that says which actor did a chunk
 
 
 class _Actor:
     def __init__(self, boxed: list[Any], on_gpu: bool) -> None:
+        """`boxed` holds a reference to the factory. In a list, Ray passes that on unopened."""
         import ray
 
         own_process()
@@ -81,7 +83,8 @@ def run_on_ray(
 
     quiet_libraries()
     context = ray.data.DataContext.get_current().copy()
-    context.enable_progress_bars = context.print_on_execution_start = False
+    context.enable_progress_bars = False
+    context.print_on_execution_start = False
     context.execution_options.preserve_order = ordered
     if capacity.limited and not cluster.local:
         limits = ray.data.ExecutionResources.for_limits(cpu=max(wanted.cpus, 1), gpu=wanted.gpus)
@@ -95,7 +98,8 @@ def run_on_ray(
             dataset = dataset.map_batches(lambda chunk: feed(chunk), max_retries=RETRIES, **whole)
         elif feed:
             factory = _fused(feed, factory)
-        pool = _pool(capacity, cluster.private, len(chunks), 2 if overlapped and on_gpu else 1)
+        threads = 2 if overlapped and on_gpu else 1
+        pool = _pool(capacity, cluster.private, len(chunks), threads)
         dataset = dataset.map_batches(
             _Actor,
             fn_constructor_args=([ray.put(factory)], on_gpu),
@@ -106,8 +110,11 @@ def run_on_ray(
             max_task_retries=RETRIES,
             **whole,
         )
-        actors, nodes = set(), set()
-        for done in dataset.iter_batches(prefetch_batches=0, **whole | {"batch_size": None}):
+        actors = set()
+        nodes = set()
+        for done in dataset.iter_batches(
+            prefetch_batches=0, batch_size=None, batch_format="pyarrow"
+        ):
             actor, node, device = json.loads(done[SIGNATURE][0].as_py())
             actors.add(actor)
             nodes.add(node)

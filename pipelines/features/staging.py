@@ -1,5 +1,6 @@
 """A table's features, copied once to each training node and mapped into memory."""
 
+import math
 import os
 from dataclasses import dataclass
 
@@ -32,20 +33,21 @@ class Selection:
         return np.asarray(np.memmap(path, np.float16, "r", shape=shape))
 
     def _gather(self, path: str, shape: tuple[int, ...]) -> None:
-        size, disk = 2 * int(np.prod(shape)), os.statvfs(os.path.dirname(path))
-        if size > (free := disk.f_bavail * disk.f_frsize):
+        size = math.prod(shape) * np.dtype(np.float16).itemsize
+        folder = os.path.dirname(path)
+        disk = os.statvfs(folder)
+        free = disk.f_bavail * disk.f_frsize
+        if size > free:
             raise VistarayError(
-                f"This table's features need {size / 1e6:,.0f} MB in "
-                f"{os.path.dirname(path)}, which "
+                f"This table's features need {size / 1e6:,.0f} MB in {folder}, which "
                 f"has {free / 1e6:,.0f} MB free. Free some space, or set TMPDIR to a larger disk."
             )
         with open(path, "wb") as file:
             file.truncate(size)
             if hasattr(os, "posix_fallocate"):  # a mapped write to a full disk kills the process
                 os.posix_fallocate(file.fileno(), 0, size)
-        if not self.column.read_into(
-            np.memmap(path, np.float16, "r+", shape=shape), self.keys
-        ).all():
+        mapped = np.memmap(path, np.float16, "r+", shape=shape)
+        if not self.column.read_into(mapped, self.keys).all():
             raise VistarayError(
                 f"Features have gone from {self.column.folder}. Run the command again."
             )

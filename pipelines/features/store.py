@@ -14,12 +14,14 @@ from dataclasses import dataclass
 import numpy as np
 import pyarrow as pa
 
-from vistaray.models.encoders.specs import Spec
+from vistaray.models.encoders.specs import PhotoSpec, Spec
 from vistaray.models.errors import VistarayError
 from vistaray.pipelines import storage
 
 FORMAT = "v1"
-KEY = "S32"
+KEY_BYTES = 32
+KEY = f"S{KEY_BYTES}"
+SHARDS_AT_ONCE = 8  # from S3, where each passes through the local disk
 
 
 def as_keys(keys: Iterable[str]) -> np.ndarray:
@@ -34,6 +36,11 @@ def find(ordered: np.ndarray, keys: np.ndarray) -> tuple[np.ndarray, np.ndarray]
     return ordered[places] == keys, places
 
 
+def are_among(ordered: np.ndarray, keys: np.ndarray) -> np.ndarray:
+    found, _ = find(ordered, keys)
+    return found
+
+
 @dataclass(frozen=True)
 class Column:
     folder: str
@@ -41,7 +48,9 @@ class Column:
     @classmethod
     def of(cls, store: str, spec: Spec, output: str) -> "Column":
         """One output of one encoder, whose key covers its weights and preprocessing."""
-        name = getattr(spec, "architecture", "") or spec.name.split("/")[-1]
+        name = spec.name.split("/")[-1]
+        if isinstance(spec, PhotoSpec) and spec.architecture:
+            name = spec.architecture
         name = re.sub(r"[^\w.-]+", "-", name)
         return cls(f"{store}/features/{FORMAT}/{name}-{spec.key}-{output}")
 
@@ -72,7 +81,8 @@ class Column:
 
     def _shards(self) -> Iterator[tuple[str, np.ndarray]]:
         paths = {entry.path for entry in storage.listing(self.folder)}
-        names = sorted(p[:-5] for p in paths if p.endswith(".keys") and f"{p[:-5]}.arrow" in paths)
+        with_keys = (path.removesuffix(".keys") for path in paths if path.endswith(".keys"))
+        names = sorted(name for name in with_keys if f"{name}.arrow" in paths)
         threads = storage.CONNECTIONS if storage.is_s3(self.folder) else 1
         listed = storage.in_threads(storage.read_bytes, [f"{name}.keys" for name in names], threads)
         for name, keys in zip(names, listed, strict=True):
@@ -84,15 +94,17 @@ class Column:
     def read_into(self, out: np.ndarray, keys: np.ndarray) -> np.ndarray:
         """Fill row `i` of `out` for each distinct `keys[i]` that is stored; return which were."""
         order = np.argsort(keys)
-        ordered, filled = keys[order], np.zeros(len(keys), bool)
+        ordered = keys[order]
+        filled = np.zeros(len(keys), bool)
         work = []
         for path, held in self._shards():
             wanted, places = find(ordered, held)
             sources = np.flatnonzero(wanted)
-            sources = sources[~filled[order[places[sources]]]]
-            if len(sources):
-                work.append((path, sources, order[places[sources]]))
-                filled[work[-1][2]] = True
+            targets = order[places[sources]]
+            new = ~filled[targets]  # two jobs may each have stored the same key
+            if new.any():
+                work.append((path, sources[new], targets[new]))
+                filled[targets] = True
 
         def copy(path: str, sources: np.ndarray, targets: np.ndarray) -> None:
             with storage.local(path) as shard, pa.memory_map(shard) as file:
@@ -102,5 +114,6 @@ class Column:
                     raise VistarayError(f"{path} is damaged. Delete it and run again.") from None
                 out[targets] = values.reshape(-1, *out.shape[1:])[sources]
 
-        storage.in_threads(lambda job: copy(*job), work, 8 if storage.is_s3(self.folder) else 1)
+        threads = SHARDS_AT_ONCE if storage.is_s3(self.folder) else 1
+        storage.in_threads(lambda job: copy(*job), work, threads)
         return filled

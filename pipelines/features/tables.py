@@ -7,6 +7,7 @@ from vistaray.models.encoders.frozen import Frozen
 from vistaray.models.encoders.photo import download_backbone, no_backbone
 from vistaray.models.encoders.specs import REGIONS, WHOLE
 from vistaray.models.errors import InputError
+from vistaray.models.sampling import spaced
 from vistaray.pipelines import storage
 from vistaray.pipelines.features.extraction import encode_photos
 from vistaray.pipelines.inputs import photos
@@ -17,18 +18,19 @@ from vistaray.pipelines.runtime.cluster import Cluster
 from vistaray.pipelines.runtime.console import Stopwatch
 from vistaray.pipelines.storage.running import in_use
 
+SHAPES_SAMPLED = 25  # the commonest shape among so many ready-made features is taken for all
+
 
 def choose_backbone(
     config: Config, addresses: Sequence[str], output: str, reading: Reading
 ) -> Frozen:
     """The named backbone, or none if every photo is a ready-made feature."""
-    if config.backbone != NO_BACKBONE and not all(
-        address.lower().endswith(".npy") for address in addresses
-    ):
+    all_ready_made = all(address.lower().endswith(".npy") for address in addresses)
+    if config.backbone != NO_BACKBONE and not all_ready_made:
         return download_backbone(config.backbone, config.image_size, config.half_precision)
     read = photos.each(
         lambda address: photos.ready_made(photos.fetch(address, reading.allow_private_urls)).shape,
-        addresses[:: -(-len(addresses) // 25)],
+        spaced(addresses, SHAPES_SAMPLED),
     )
     shapes = [shape for shape in read if isinstance(shape, tuple)]
     if not shapes:
@@ -36,7 +38,8 @@ def choose_backbone(
     shape = max(shapes, key=shapes.count)
     if output == REGIONS and len(shape) == 1:
         shape = (1, *shape)
-    if len(shape) != 1 + (output == REGIONS):
+    dimensions = 2 if output == REGIONS else 1
+    if len(shape) != dimensions:
         needed = "regions x channels" if output == REGIONS else "one vector"
         raise InputError(f"{addresses[0]} has shape {shape}, but the model needs {needed} a photo.")
     return no_backbone(output, shape)

@@ -32,7 +32,8 @@ def answers_for(
     """`rows` is called twice. The first pass finds any bad row before there is work to lose.
     A caller who gives `failures` to add to also reports them."""
     watch = watch or Stopwatch()
-    count = photos = 0
+    count = 0
+    photos = 0
     example = ""
     for row in rows():
         count += 1

@@ -59,7 +59,8 @@ def draw(dishes: list[str], table: str, rng: random.Random, path: Path) -> None:
         side = rng.uniform(60, 90) if len(dishes) == 1 else rng.uniform(48, 60)
         x, y = (rng.uniform(0, SIZE / len(dishes) - side) for _ in range(2))
         if len(dishes) > 1:
-            x, y = x + SIZE / 2 * number, y + SIZE / 2 * (number != flipped)
+            x += SIZE / 2 * number
+            y += SIZE / 2 * (number != flipped)
 
         def at(*fractions: float, x: float = x, y: float = y, side: float = side) -> list[float]:
             return [(x, y)[n % 2] + side * fraction for n, fraction in enumerate(fractions)]
@@ -79,7 +80,8 @@ def _write(path: Path, rows: list[dict[str, Any]]) -> Path:
 def reviews(folder: Path, count: int, seed: int = 0) -> Path:
     """Each review praises one dish and pans another. Its label follows the dish in its photo,
     which is either with equal chance, so the text alone can only guess."""
-    rng, rows = random.Random(seed), []
+    rng = random.Random(seed)
+    rows = []
     for number in range(count):
         liked, disliked = rng.sample(list(DISHES), 2)
         asides = [
@@ -88,7 +90,8 @@ def reviews(folder: Path, count: int, seed: int = 0) -> Path:
         ]
         sentences = [rng.choice(PRAISE).format(liked), rng.choice(BLAME).format(disliked), *asides]
         rng.shuffle(sentences)
-        shown, photo = rng.choice((liked, disliked)), f"photos/review-{seed}-{number}.jpg"
+        shown = rng.choice((liked, disliked))
+        photo = f"photos/review-{seed}-{number}.jpg"
         draw([shown], rng.choice(list(TABLES)), rng, folder / photo)
         label = "positive" if shown == liked else "negative"
         rows.append(
@@ -99,10 +102,13 @@ def reviews(folder: Path, count: int, seed: int = 0) -> Path:
 
 def social_photos(folder: Path, count: int, seed: int = 0) -> Path:
     """Photos of one or two dishes. Owners keep to a dish, and leave out a third of the tags."""
-    rng, rows = random.Random(seed), []
+    rng = random.Random(seed)
+    rows = []
     for number in range(count):
-        dishes, table = rng.sample(list(DISHES), rng.choice((1, 2))), rng.choice(list(TABLES))
-        draw(dishes, table, rng, folder / (photo := f"photos/social-{seed}-{number}.jpg"))
+        dishes = rng.sample(list(DISHES), rng.choice((1, 2)))
+        table = rng.choice(list(TABLES))
+        photo = f"photos/social-{seed}-{number}.jpg"
+        draw(dishes, table, rng, folder / photo)
         tags = [tag for tag in (*dishes, table) if rng.random() < 2 / 3]
         owner = f"{dishes[0]}-fan-{rng.randrange(8)}"
         rows.append(

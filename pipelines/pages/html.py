@@ -13,6 +13,14 @@ from PIL import Image
 from vistaray.pipelines import storage
 from vistaray.pipelines.inputs import photos
 
+JPEG_QUALITY = 80
+# A heat map's veil, as red, green, blue and opacity, over the least and the most weight.
+VEILED = np.array([6, 10, 40, 215])
+CLEAR = np.array([90, 70, 0, 0])
+CONTRAST = 3  # a power that keeps all but the highest weights veiled
+LEAST_WEIGHT = 1e-30  # so that a logarithm is finite
+LEAST_SPREAD = 1e-12  # for a map whose weights are all the same
+
 
 @dataclass(frozen=True)
 class Thumbnail:
@@ -21,7 +29,8 @@ class Thumbnail:
 
 
 def _data_uri(image: Image.Image, kind: str) -> str:
-    image.save(buffer := io.BytesIO(), kind, quality=80)
+    buffer = io.BytesIO()
+    image.save(buffer, kind, quality=JPEG_QUALITY)
     return f"data:image/{kind};base64,{base64.b64encode(buffer.getvalue()).decode()}"
 
 
@@ -43,10 +52,11 @@ def file_name(address: str) -> str:
 def heat_map(weights: np.ndarray) -> str:
     """A veil over the photo, one pixel a region, that clears where the weight is high."""
     side = math.isqrt(len(weights))
-    grid = np.log(weights + 1e-30).reshape(side if side**2 == len(weights) else 1, -1)
-    level = ((grid - grid.min()) / max(float(np.ptp(grid)), 1e-12))[..., None] ** 3
-    dark, bright = np.array([6, 10, 40, 215]), np.array([90, 70, 0, 0])
-    return _data_uri(Image.fromarray((dark + level * (bright - dark)).astype(np.uint8)), "png")
+    rows = side if side**2 == len(weights) else 1
+    grid = np.log(weights + LEAST_WEIGHT).reshape(rows, -1)
+    levels = (grid - grid.min()) / max(float(np.ptp(grid)), LEAST_SPREAD)
+    pixels = VEILED + levels[..., None] ** CONTRAST * (CLEAR - VEILED)
+    return _data_uri(Image.fromarray(pixels.astype(np.uint8)), "png")
 
 
 def render(package: str, template: str, **values: Any) -> bytes:

@@ -330,9 +330,8 @@ def output_path(path: str | os.PathLike[str], option: str, spare: object = None)
     """The absolute path for an output, unless it is the input `spare` or would vanish with a
     job."""
     resolved = absolute(path)
-    if isinstance(spare, str | os.PathLike) and os.path.realpath(
-        absolute(spare)
-    ) == os.path.realpath(resolved):
+    real = os.path.realpath(resolved)
+    if isinstance(spare, str | os.PathLike) and os.path.realpath(absolute(spare)) == real:
         raise InputError(
             f"{option} {path} is the input itself, which would be lost. Choose another."
         )
