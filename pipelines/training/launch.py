@@ -11,7 +11,7 @@ from ray.train.collective import broadcast_from_rank_zero
 from ray.util.queue import Queue
 
 from vistaray.models.devices import required_card
-from vistaray.models.errors import VistarayError
+from vistaray.models.errors import DivergedError, InputError, VistarayError
 from vistaray.pipelines import storage
 from vistaray.pipelines.runtime import ray_private
 from vistaray.pipelines.runtime.process import quiet_libraries
@@ -117,7 +117,13 @@ def _train_worker(settings: dict[str, Any]) -> Trained | VistarayError:
         # Torch's TCP store would listen on every interface.
         path = broadcast_from_rank_zero(f"{settings['rendezvous']}/{time.time_ns()}")
         dist.init_process_group("gloo", f"file://{path}", world_size=size, rank=rank)
-    return work(plan, lambda progress: ray.train.report(dict(progress)))
+    outcome = work(plan, lambda progress: ray.train.report(dict(progress)))
+    # Only these two strike all ranks alike. After another, such as a full disk on one node, the
+    # other ranks would wait for this one until torch gave up. Raising it makes Ray end them.
+    strikes_all = isinstance(outcome, InputError | DivergedError)
+    if size > 1 and isinstance(outcome, VistarayError) and not strikes_all:
+        raise outcome
+    return outcome
 
 
 def _reservation_file(folder: str) -> str:
