@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import pyarrow as pa
 import torch
@@ -14,6 +14,9 @@ from vistaray.pipelines.runtime.capacity import Capacity, Node, Share
 from vistaray.pipelines.runtime.cluster import Cluster
 from vistaray.pipelines.runtime.process import environment, own_process, quiet_libraries
 from vistaray.pipelines.runtime.session import unwrapped_errors
+
+if TYPE_CHECKING:
+    from ray.data import ActorPoolStrategy
 
 Step = Callable[[pa.Table], pa.Table]
 Factory = Callable[[torch.device], Step]
@@ -99,7 +102,7 @@ def run_on_ray(
         elif feed:
             factory = _fused(feed, factory)
         threads = 2 if overlapped and on_gpu else 1
-        pool = _pool(capacity, cluster.private, len(chunks), threads)
+        pool = _pool(cluster, capacity, len(chunks), threads)
         dataset = dataset.map_batches(
             _Actor,
             fn_constructor_args=([ray.put(factory)], on_gpu),
@@ -143,16 +146,17 @@ def _fused(feed: Step, factory: Factory) -> Factory:
     return build
 
 
-def _pool(capacity: Capacity, private: bool, chunks: int, threads: int) -> Any:
+def _pool(cluster: Cluster, capacity: Capacity, chunks: int, threads: int) -> "ActorPoolStrategy":
     from ray.data import ActorPoolStrategy
 
     size = min(capacity.gpus or capacity.cpus, chunks)
+    gpus_limited = capacity.gpus > 0 and cluster.compute.cluster_gpus is not None
     # A cluster may be shared or still growing. So work begins with whatever is free, and the pool
     # takes in the nodes that join.
     return ActorPoolStrategy(
-        min_size=size if private else 1,
+        min_size=size if cluster.private else 1,
         initial_size=size,
-        max_size=size if capacity.limited else chunks,
+        max_size=size if capacity.limited or gpus_limited else chunks,
         max_concurrent_calls_per_actor=threads,
         enable_true_multi_threading=threads > 1,
         max_tasks_in_flight_per_actor=threads + 1,
