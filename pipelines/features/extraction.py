@@ -21,7 +21,8 @@ from vistaray.pipelines.features.pool import Step, ask_for_nodes, run_here, run_
 from vistaray.pipelines.features.staging import Selection
 from vistaray.pipelines.features.store import Column, are_among, as_keys
 from vistaray.pipelines.inputs import photos
-from vistaray.pipelines.inputs.photos import Decoder, Failures, UnreadableError
+from vistaray.pipelines.inputs.failures import Failures
+from vistaray.pipelines.inputs.photos import Decoder, UnreadableError
 from vistaray.pipelines.inputs.tables import Reading
 from vistaray.pipelines.runtime.cluster import Cluster
 from vistaray.pipelines.runtime.console import Bar

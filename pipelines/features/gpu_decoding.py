@@ -1,7 +1,6 @@
 """Leaving JPEGs for the GPUs to decode, where a trial shows that the CPUs would starve them."""
 
 import io
-import math
 from collections.abc import Sequence
 
 import numpy as np
@@ -13,6 +12,7 @@ from vistaray.models.encoders.frozen import Frozen
 from vistaray.models.encoders.jpeg import decode_jpegs
 from vistaray.models.encoders.photo import PhotoEncoder
 from vistaray.models.encoders.specs import WHOLE
+from vistaray.models.sampling import spaced
 from vistaray.pipelines.inputs import photos
 from vistaray.pipelines.inputs.photos import Decoder, UnreadableError
 from vistaray.pipelines.runtime.cluster import Cluster
@@ -79,6 +79,6 @@ def gpus_win(
     import ray
 
     note("Waiting for a GPU, to try whether it decodes these photos sooner than the CPUs.")
-    sample = addresses[:: math.ceil(len(addresses) / TRIAL_PHOTOS)]
+    sample = spaced(addresses, TRIAL_PHOTOS)
     task = ray.remote(num_gpus=1, num_cpus=0)(trial)
     return ray.get(task.remote(sample, backbone, capacity.cpus / capacity.gpus, allow_private))

@@ -8,7 +8,8 @@ import numpy as np
 from vistaray.pipelines import storage
 from vistaray.pipelines.features.store import KEY, KEY_BYTES, Column, as_keys
 from vistaray.pipelines.inputs import photos, web
-from vistaray.pipelines.inputs.photos import Failures, UnreadableError
+from vistaray.pipelines.inputs.failures import Failures
+from vistaray.pipelines.inputs.photos import UnreadableError
 from vistaray.pipelines.inputs.tables import Reading
 
 # Failures are counted after each chunk, so that a wrong folder stops the job early.

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Generator, Iterable, Iterator
 
 from vistaray.models.devices import device_name
-from vistaray.pipelines.inputs.photos import Failures
+from vistaray.pipelines.inputs.failures import Failures
 from vistaray.pipelines.inputs.tables import Reading, Row
 from vistaray.pipelines.recipes.predictor import Answers, Predictor, batched
 from vistaray.pipelines.runtime.capacity import Compute

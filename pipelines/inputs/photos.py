@@ -1,6 +1,5 @@
 """From a photo's address to upright RGB pixels, or to the reason why there are none."""
 
-import csv
 import errno
 import io
 import os
@@ -16,18 +15,14 @@ import pillow_heif
 from PIL import Image, ImageCms, ImageOps
 
 from vistaray.models.encoders.specs import PhotoSpec
-from vistaray.models.errors import InputError, VistarayError
+from vistaray.models.errors import VistarayError
 from vistaray.pipelines import storage
 from vistaray.pipelines.inputs import web
-from vistaray.pipelines.inputs.hosts import NO_ANSWER
-from vistaray.pipelines.runtime.console import note
 from vistaray.pipelines.storage.outages import Service, TemporaryError, in_threads
-from vistaray.pipelines.storage.outputs import spreadsheet_safe
 
 MAX_BYTES = 100_000_000
 MAX_PIXELS = 150_000_000
 FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "HEIF", "JPEG2000", "PPM")
-ALWAYS_TOLERATED = 8
 NPY_MAGIC = b"\x93NUMPY"
 NOT_FOUND = "not found"
 # What a mounted file system or this machine says when the fault is its own, and not the file's.
@@ -47,10 +42,10 @@ class UnreadableError(Exception):
 
     @property
     def missing(self) -> bool:
-        return _says_missing(str(self))
+        return says_missing(str(self))
 
 
-def _says_missing(reason: str) -> bool:
+def says_missing(reason: str) -> bool:
     return reason.startswith(NOT_FOUND)
 
 
@@ -226,59 +221,3 @@ def each(
     if min(threads, len(addresses)) <= 1:
         return [attempt(address) for address in addresses]
     return in_threads(attempt, addresses, threads)
-
-
-class Failures:
-    """The photos that could not be read, of `total`. Too many of them stop the job."""
-
-    def __init__(self, total: int, max_share: float, store: str | None) -> None:
-        self.total = total
-        self.max_share = max_share
-        self.store = store
-        self.reasons: dict[str, str] = {}
-        self.count = 0
-
-    @property
-    def missing(self) -> set[str]:
-        return {address for address, reason in self.reasons.items() if _says_missing(reason)}
-
-    def add(self, reasons: Sequence[tuple[str, str]]) -> None:
-        unanswered = [address for address, reason in reasons if reason.startswith(NO_ANSWER)]
-        web.hosts.check_still_there(unanswered)
-        self.reasons.update(reasons)
-        self.count += len(reasons)
-        if not self.too_many(self.max_share):
-            return
-        if 2 * sum(reason.startswith(NO_ANSWER) for reason in self.reasons.values()) > self.count:
-            raise storage.OutageError(
-                f"Stopped: {self._summary()} Run the same command again once their server "
-                "answers. If it is gone for good, raise --max-unreadable."
-            )
-        raise InputError(
-            f"Stopped: {self._summary()} Paths are taken from the table's folder. If this "
-            "many failures are expected, raise --max-unreadable."
-        )
-
-    def too_many(self, share: float) -> bool:
-        everything = self.count == self.total > 2 and share < 1
-        return everything or self.count > max(ALWAYS_TOLERATED, share * self.total)
-
-    def _summary(self) -> str:
-        address, reason = next(iter(self.reasons.items()))
-        summary = f"{self.count:,} of {self.total:,} photos could not be read, such as "
-        summary += f"{storage.redacted(address)} ({reason})."
-        if self.store is None:
-            return summary
-        listed = io.StringIO()
-        lines = [(spreadsheet_safe(storage.redacted(a)), why) for a, why in self.reasons.items()]
-        csv.writer(listed).writerows([("photo", "reason"), *lines])
-        path = f"{self.store}/unreadable/{storage.digest(*sorted(self.reasons))[:12]}.csv"
-        try:
-            storage.write_bytes(path, listed.getvalue().encode(errors="backslashreplace"))
-        except OSError as error:  # a read-only store is no reason to lose a prediction
-            return f"{summary} Their list could not be saved: {error}"
-        return f"{summary} They are listed in {path}."
-
-    def report(self) -> None:
-        if self.reasons:
-            note(self._summary())

@@ -12,7 +12,7 @@ from vistaray.pipelines import storage
 from vistaray.pipelines.inference.saved import write_bundle
 from vistaray.pipelines.inference.stream import answers_for
 from vistaray.pipelines.inference.tables import Inference
-from vistaray.pipelines.inputs.photos import Failures
+from vistaray.pipelines.inputs.failures import Failures
 from vistaray.pipelines.inputs.tables import Row
 from vistaray.pipelines.recipes.bundle import Bundle
 from vistaray.pipelines.recipes.predictor import Answers

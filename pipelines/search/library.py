@@ -6,7 +6,8 @@ from functools import partial
 
 from vistaray.pipelines import storage
 from vistaray.pipelines.inputs import likeness, photos
-from vistaray.pipelines.inputs.photos import Failures, UnreadableError
+from vistaray.pipelines.inputs.failures import Failures
+from vistaray.pipelines.inputs.photos import UnreadableError
 from vistaray.pipelines.inputs.tables import Row
 from vistaray.pipelines.recipes.predictor import batched
 from vistaray.pipelines.search.addresses import unsigned

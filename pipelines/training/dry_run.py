@@ -6,7 +6,7 @@ from typing import Any
 from vistaray.pipelines import storage
 from vistaray.pipelines.features.manifest import remembered_keys, survey
 from vistaray.pipelines.inputs import photos, splits
-from vistaray.pipelines.inputs.photos import Failures
+from vistaray.pipelines.inputs.failures import Failures
 from vistaray.pipelines.inputs.tables import label_names
 from vistaray.pipelines.recipes.request import Request
 from vistaray.pipelines.runtime.console import note

@@ -19,7 +19,8 @@ from vistaray.jobs import cli
 from vistaray.pipelines import storage
 from vistaray.pipelines.features.manifest import survey
 from vistaray.pipelines.inputs import hosts, photos, web
-from vistaray.pipelines.inputs.photos import Failures, UnreadableError
+from vistaray.pipelines.inputs.failures import Failures
+from vistaray.pipelines.inputs.photos import UnreadableError
 from vistaray.pipelines.inputs.tables import Reading
 from vistaray.pipelines.storage import OutageError, outages, s3
 
