@@ -1,19 +1,35 @@
 """CSV and TSV: finding the header and the delimiter, and reading the rows below."""
 
 import csv
+import importlib.util
 import re
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from itertools import islice
+from types import ModuleType
 
 from vistaray.models.errors import InputError
 from vistaray.pipelines.inputs.columns import Columns, Record
 
 HEADER_WITHIN_LINES = 30
-MAX_HEADER_CHARACTERS = 100_000  # under the csv module's own limit on a cell
+MAX_HEADER_CHARACTERS = 100_000
 MAX_LINE_CHARACTERS = 16_000_000
 DELIMITERS = ",;\t|"
 _WHOLLY_QUOTED = re.compile(r'"[^"]*(?:""[^"]*)*"')
+
+
+def _own_parser() -> ModuleType:
+    """A second instance of the csv module's parser. Its limit on a cell is a setting of the whole
+    module, which is not ours to raise for a program that calls vistaray."""
+    spec = importlib.util.find_spec("_csv")
+    assert spec and spec.loader
+    parser = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(parser)
+    parser.field_size_limit(MAX_LINE_CHARACTERS)
+    return parser
+
+
+_parser = _own_parser()
 
 
 @dataclass(frozen=True)
@@ -39,7 +55,7 @@ def _header(lines: Iterable[str], name: str, columns: Columns, usual: str) -> He
         guesses = []
         for delimiter in dict.fromkeys(usual + DELIMITERS):
             start = [line[:MAX_HEADER_CHARACTERS]]
-            cells = next(csv.reader(start, delimiter=delimiter, skipinitialspace=True))
+            cells = next(_parser.reader(start, delimiter=delimiter, skipinitialspace=True))
             guesses.append(Header(number, delimiter, cells))
         guesses.sort(key=lambda guess: -len(guess.cells))
         for guess in guesses:
@@ -64,9 +80,9 @@ def _quotes_are_text(lines: Iterable[str], header: Header) -> bool:
     width = header.width
     if width == 1:  # any line is a whole row, so only a quote that cannot be parsed tells
         try:
-            for _ in csv.reader(lines, delimiter="\t", strict=True, skipinitialspace=True):
+            for _ in _parser.reader(lines, delimiter="\t", strict=True, skipinitialspace=True):
                 pass
-        except csv.Error:
+        except _parser.Error:
             return True
         return False
     stray = False
@@ -82,7 +98,7 @@ def _quotes_are_text(lines: Iterable[str], header: Header) -> bool:
 def _rows(
     lines: Iterable[str], header: Header, bare: bool, name: str
 ) -> Iterator[tuple[str, list[str]]]:
-    reader = csv.reader(
+    reader = _parser.reader(
         lines,
         delimiter=header.delimiter,
         quoting=csv.QUOTE_NONE if bare else csv.QUOTE_MINIMAL,
@@ -94,7 +110,7 @@ def _rows(
         for cells in reader:
             yield f"{name}, line {start}", cells
             start = header.line + reader.line_num + 1
-    except csv.Error as error:
+    except _parser.Error as error:
         raise InputError(
             f"{name}, line {start} has a stray quote ({error}). "
             "Put quotes around the whole cell, and double those inside it."
@@ -112,7 +128,6 @@ def delimited_records(
     places = {role: header.cells.index(cell) for role, cell in found.items()}
     width = header.width
 
-    csv.field_size_limit(max(csv.field_size_limit(), MAX_LINE_CHARACTERS))
     bare = header.delimiter == "\t" and _quotes_are_text(islice(lines(), header.line, None), header)
     for where, cells in _rows(islice(lines(), header.line, None), header, bare, name):
         if _is_blank(cells):

@@ -8,6 +8,11 @@ from vistaray.pipelines.inputs.cells import SPLITS
 
 NO_PARTITION_VALUE = "__HIVE_DEFAULT_PARTITION__"  # as Hive, Spark and Arrow write a missing one
 _SHARD_WORDS = {"of", "part", "shard"}  # as in train-00000-of-00004
+_SPLIT_WORDS = {
+    word + ending: split
+    for word, split in (SPLITS | {"eval": "valid"}).items()
+    for ending in ("", "set", "data")  # as in trainset.csv and testData.csv
+}
 
 
 def in_order(names: Sequence[str]) -> list[str]:
@@ -32,7 +37,7 @@ def _split_in(name: str) -> str:
     mentioned = ""
     for step in reversed(stem.split("/")):
         words = set(re.findall(r"[^\W\d_]+", step)) - _SHARD_WORDS
-        splits = {SPLITS[word] for word in words if word in SPLITS}
+        splits = {_SPLIT_WORDS[word] for word in words if word in _SPLIT_WORDS}
         if len(splits) != 1 or "=" in step:
             continue
         if len(words) == 1:

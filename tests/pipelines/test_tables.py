@@ -259,3 +259,20 @@ def test_a_stray_word_among_stars_is_named_and_does_not_make_na_a_class(table, c
     rows = [{"text": "a", "label": label} for label in [1, 5] * 10 + ["about 4", "<NA>"]]
     assert label_names(targets.labelled(read(table(rows)))) == ["1", "5", "about 4"]
     assert "such as 'about 4' at table.jsonl, line 21" in capsys.readouterr().err
+
+
+def test_a_long_cell_is_read_and_the_callers_own_limit_on_cells_stays(tmp_path):
+    limit = csv.field_size_limit()
+    (tmp_path / "long.csv").write_text(f"text,label,unread\nFine,5,{'x' * (limit + 1)}\n")
+    assert [row.text for row in read(tmp_path / "long.csv")] == ["Fine"]
+    assert csv.field_size_limit() == limit
+
+
+@pytest.mark.parametrize(
+    "names", [("trainset", "eval", "testset"), ("trainData", "devSet", "test")]
+)
+def test_a_parts_name_may_run_into_set_or_data(tmp_path, names):
+    for name in names:
+        (tmp_path / f"{name}.csv").write_text(f"text,label\n{name},1\n")
+    sides = {row.text: row.split for row in read(tmp_path)}
+    assert [sides[name] for name in names] == ["train", "valid", "test"]
