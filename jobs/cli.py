@@ -3,7 +3,6 @@
 import errno
 import gc
 import json
-import os
 import signal
 import sys
 import traceback
@@ -15,7 +14,7 @@ from cyclopts import App, CycloptsError, Parameter
 
 import vistaray
 from vistaray.models.errors import InputError, VistarayError
-from vistaray.pipelines.runtime.process import own_process, redirected
+from vistaray.pipelines.runtime.process import is_debugging, own_process, redirected
 from vistaray.pipelines.storage import redacted
 
 # Exit statuses
@@ -88,7 +87,7 @@ def run(words: Sequence[str]) -> int:
         _app().meta(words, exit_on_error=False, print_error=False)
         return 0
     except (VistarayError, CycloptsError, OSError, KeyboardInterrupt) as error:
-        if os.environ.get("VISTARAY_DEBUG"):
+        if is_debugging():
             traceback.print_exc()
         status, message = _verdict(error)
     print(f"vistaray: {redacted(message)}", file=sys.stderr)

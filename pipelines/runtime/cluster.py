@@ -18,7 +18,7 @@ from vistaray.pipelines.runtime.capacity import (
     startable_nodes,
 )
 from vistaray.pipelines.runtime.console import Stopwatch, note
-from vistaray.pipelines.runtime.process import joins_cluster
+from vistaray.pipelines.runtime.process import has_ray_address, joins_cluster
 from vistaray.pipelines.runtime.session import ray_session
 
 NODE_ANSWER_SECONDS = 300  # a node that has just joined must first fetch the job's code
@@ -61,8 +61,7 @@ class Cluster(ExitStack):
         self.enter_context(ray_session(self.private))
         self.started = True
         nodes = scaling.running_nodes()
-        addressed = os.environ.get("RAY_ADDRESS", "") not in ("", "local")
-        alone = len(nodes) == 1 and nodes[0].cpus > 0 and not addressed
+        alone = len(nodes) == 1 and nodes[0].cpus > 0 and not has_ray_address()
         self.local = self.private or (alone and not startable_nodes())
         if self.local and self.start().gpus:
             self._check_card()

@@ -73,6 +73,10 @@ def is_own_process() -> bool:
     return _owned.is_set()
 
 
+def is_debugging() -> bool:
+    return bool(os.environ.get("VISTARAY_DEBUG"))
+
+
 def _set_switches() -> None:
     for name, value in SWITCHES.items():
         os.environ.setdefault(name, value)
@@ -169,7 +173,7 @@ class _AnyWarningOfOurs(Warning, metaclass=_InOurThreads):
 def quiet_libraries() -> None:
     """Silence the libraries' loggers and warnings, in a job or a process of our own. Many reset
     theirs on import, so call this after one."""
-    if os.environ.get("VISTARAY_DEBUG") or not (is_own_process() or _in_job()):
+    if is_debugging() or not (is_own_process() or _in_job()):
         return
     warnings.simplefilter("ignore", _AnyWarningOfOurs)
     for name in NOISY_LOGGERS:
@@ -209,4 +213,8 @@ def joins_cluster() -> bool:
     ray = sys.modules.get("ray")
     if ray and ray.is_initialized():
         return True
+    return has_ray_address()
+
+
+def has_ray_address() -> bool:
     return os.environ.get("RAY_ADDRESS", "") not in ("", "local")

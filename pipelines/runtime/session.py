@@ -16,14 +16,11 @@ from vistaray.pipelines.runtime.console import note
 from vistaray.pipelines.runtime.process import (
     SWITCHES,
     environment,
+    is_debugging,
     is_own_process,
     quiet_libraries,
     redirected,
 )
-
-
-def _debugging() -> bool:
-    return bool(os.environ.get("VISTARAY_DEBUG"))
 
 
 @contextmanager
@@ -41,7 +38,7 @@ def ray_session(local: bool) -> Iterator[None]:
 
 @contextmanager
 def _quiet_start(session: ExitStack) -> Iterator[None]:
-    if _debugging():
+    if is_debugging():
         yield
         return
     session.enter_context(environment({"RAY_BACKEND_LOG_LEVEL": "fatal"}))
@@ -54,8 +51,8 @@ def _quiet_start(session: ExitStack) -> Iterator[None]:
 
 
 def _logging_options() -> dict[str, Any]:
-    level = logging.INFO if _debugging() else logging.CRITICAL
-    return {"logging_level": level, "log_to_driver": _debugging()}
+    level = logging.INFO if is_debugging() else logging.CRITICAL
+    return {"logging_level": level, "log_to_driver": is_debugging()}
 
 
 def _is_failure(error: BaseException) -> bool:
@@ -91,7 +88,7 @@ def _started() -> Iterator[None]:
         loopback["GLOO_SOCKET_IFNAME"] = "lo"
     # Ray's socket paths must stay under 107 bytes, which a deep TMPDIR would break.
     folder = tempfile.mkdtemp(prefix="vr", dir="/tmp")
-    keep_logs = _debugging()
+    keep_logs = is_debugging()
     with environment(loopback), ray_private.on_loopback(), ray_private.without_dashboard():
         try:
             ray_private.init_in(
