@@ -18,7 +18,7 @@ def run(setting: Setting) -> None:
         print("Skipped: AUTOGLUON_PYTHON is not set.")
         return
     setting.model("mvsa", "fast")
-    one, rate = side(in_python, setting, "mvsa", "fast").value
+    one, rate = side(in_python, setting, "mvsa", "fast", as_caller=True).value
     theirs = subprocess.check_output(
         [python, "-P", Path(__file__).with_name("autogluon_side.py")],
         input=json.dumps(setting.rows("mvsa")).encode(),

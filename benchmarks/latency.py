@@ -102,7 +102,7 @@ def run(setting: Setting) -> None:
     print(f"A second train on mvsa: first step after {_first_step(setting):.1f} s (target 20)")
     for name, preset in (("mvsa", "default"), ("mvsa", "fast"), ("mirflickr", "default")):
         setting.model(name, preset)
-        one, rate = side(in_python, setting, name, preset).value
+        one, rate = side(in_python, setting, name, preset, as_caller=True).value
         print(
             f"Python, {name}, {preset}: one row in {one:.1f} ms, {rate:.0f} rows a second",
             flush=True,

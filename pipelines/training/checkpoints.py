@@ -13,7 +13,8 @@ from vistaray.models.errors import VistarayError
 from vistaray.pipelines import storage
 from vistaray.pipelines.storage.tensors import save_tensors
 
-FORMAT = 1
+# In format 1, VistaNet's heads are apart. Its network and task convert them as they load.
+FORMAT = 2
 Tensors = dict[str, torch.Tensor]
 
 
@@ -26,7 +27,6 @@ class State:
     history: list[dict[str, float]] = field(default_factory=list)  # an entry an epoch
     best_epoch: int = 0
     finished: bool = False
-    format: int = FORMAT
 
 
 def _path(folder: str) -> str:
@@ -40,7 +40,7 @@ def save(folder: str, state: State, **groups: Tensors) -> None:
         for name, tensor in tensors.items()
     }
     with storage.publishing(_path(folder)) as draft:
-        save_tensors(arrays, draft, dataclasses.asdict(state))
+        save_tensors(arrays, draft, dataclasses.asdict(state) | {"format": FORMAT})
 
 
 def load(folder: str) -> tuple[State, dict[str, Tensors]]:
@@ -56,5 +56,9 @@ def load(folder: str) -> tuple[State, dict[str, Tensors]]:
                 array = np.asarray(file.get_tensor(key))
                 groups.setdefault(group, {})[name] = torch.from_numpy(array)
     except SafetensorError:
-        raise VistarayError(f"{_path(folder)} is damaged. Delete it to start afresh.") from None
+        raise VistarayError(f"{_path(folder)} is damaged. Start over with --fresh.") from None
+    if state.pop("format") > FORMAT:
+        raise VistarayError(
+            f"{_path(folder)} was saved by a later vistaray. Upgrade, or start over with --fresh."
+        )
     return State(**state), groups

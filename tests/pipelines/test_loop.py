@@ -3,12 +3,13 @@
 import pytest
 import torch
 
+from vistaray import VistarayError
 from vistaray.models.config import Config
 from vistaray.models.devices import CPU
 from vistaray.models.ranks import Ranks
 from vistaray.models.task import Task
 from vistaray.pipelines.runtime.capacity import Share
-from vistaray.pipelines.training import worker
+from vistaray.pipelines.training import checkpoints, worker
 from vistaray.pipelines.training.loop import Loop
 
 
@@ -61,3 +62,11 @@ def test_running_out_of_memory_names_the_settings_to_change(tmp_path, monkeypatc
     plan = worker.Plan(task.config, None, str(tmp_path), "job", Share(1, 0.25), local=True)
     message = str(worker.work(plan))
     assert "batch_size=16" in message and "--gpus-per-worker" in message
+
+
+def test_a_checkpoint_of_a_later_format_is_refused(tmp_path, monkeypatch):
+    with monkeypatch.context() as later:
+        later.setattr(checkpoints, "FORMAT", checkpoints.FORMAT + 1)
+        Loop(Scripted([1], patience=1), str(tmp_path)).run()
+    with pytest.raises(VistarayError, match="later vistaray"):
+        Loop(Scripted([1], patience=1), str(tmp_path))
