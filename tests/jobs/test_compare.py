@@ -28,6 +28,6 @@ def test_compare_prints_the_papers_table(model, ray_session, reviews, social, st
         maps = {name: scores["map"]["mean"] for name, scores in result.variants.items()}
         assert maps.keys() > {"CCA", "Triplet", "Triplet+Text", "DMAN", "Control: no links"}
         assert maps["Control: plain classifier"] > 0.9 > maps["Control: shuffled photos"] + 0.2
-        assert "micro_recall" in result.markdown and "p_at_50_distance" in result.markdown
+        assert "micro_recall" in result.markdown and "p_at_10_distance" in result.markdown
     assert len(children(store, result.run_id)) == len(result.variants) * result.seeds
     assert not client_for(store).search_registered_models("name = 'compared'")
