@@ -24,6 +24,7 @@ class Failures:
         self.store = store
         self.reasons: dict[str, str] = {}
         self.count = 0
+        self._excused = 0
 
     @property
     def missing(self) -> set[str]:
@@ -46,9 +47,14 @@ class Failures:
             "many failures are expected, raise --max-unreadable."
         )
 
+    def excuse(self, reasons: Sequence[tuple[str, str]]) -> None:
+        """These are counted and listed too, but bring the job no nearer to stopping."""
+        self._excused += len(reasons)
+        self.add(reasons)
+
     def too_many(self, share: float) -> bool:
         everything = self.count == self.total > 2 and share < 1
-        return everything or self.count > max(ALWAYS_TOLERATED, share * self.total)
+        return everything or self.count - self._excused > max(ALWAYS_TOLERATED, share * self.total)
 
     def _summary(self) -> str:
         address, reason = next(iter(self.reasons.items()))

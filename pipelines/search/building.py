@@ -150,7 +150,8 @@ def update_index(
         # Failures count against the whole table, and are listed in the store: a list in the index
         # would keep the addresses of photos that have left it.
         failures = Failures(len(addresses), inference.reading.max_unreadable, inference.store)
-        library = Library(addresses, inference.reading.allow_private_urls, failures)
+        indexed = [entry.photo for entry in entries]
+        library = Library(addresses, indexed, inference.reading.allow_private_urls, failures)
         rows = changes.without_repeats(rows, library)
         plan = changes.plan(entries, rows, library, update.sync)
 

@@ -25,17 +25,52 @@ def _folder(address: str) -> str:
 
 
 class Library:
-    def __init__(self, addresses: Sequence[str], allow_private: bool, failures: Failures) -> None:
+    def __init__(
+        self,
+        addresses: Sequence[str],
+        indexed: Iterable[str],
+        allow_private: bool,
+        failures: Failures,
+    ) -> None:
+        """`addresses` are the table's, and `indexed` those that the index holds."""
         self.failures = failures
         self._allow_private = allow_private
         self._version = partial(photos.version, allow_private=allow_private)
         self._contents: dict[str, int] = {}
+        self._indexed_folders = set(map(_folder, indexed))
+        self._vanished: dict[str, str] = {}  # from those folders, each with its reason
         # For each photo that is there, a mark that changes when it does; empty if there is none.
         self.stamps = {
             address: version and storage.digest(unsigned(address), version)
-            for address, version in self._each(self._version, addresses).items()
+            for address, version in self._each(self._look_for, addresses).items()
+            if address not in self._vanished
         }
         self._folders = set(map(_folder, self.stamps))
+        self._count_vanished()
+
+    def _look_for(self, address: str) -> str:
+        """A photo's version. One that may have been deleted is no failure until that is known."""
+        try:
+            return self._version(address)
+        except UnreadableError as error:
+            if not error.missing or _folder(unsigned(address)) not in self._indexed_folders:
+                raise
+            self._vanished[address] = str(error)
+            return ""
+
+    def _count_vanished(self) -> None:
+        """A photo was deleted if others are still beside it, and that stops no job. But the loss
+        of most of a library is more likely an accident."""
+        most_remain = len(self.stamps) >= len(self._vanished)
+        deleted = []
+        unexplained = []
+        for address, reason in sorted(self._vanished.items()):
+            if most_remain and _folder(address) in self._folders:
+                deleted.append((address, reason))
+            else:
+                unexplained.append((address, reason))
+        self.failures.excuse(deleted)
+        self.failures.add(unexplained)
 
     def _each(self, work: Callable[[str], str], addresses: Iterable[str]) -> dict[str, str]:
         done: dict[str, str] = {}

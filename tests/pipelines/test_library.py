@@ -137,6 +137,20 @@ def test_a_missing_mount_takes_nothing_out(here, mounted, mount_point_stays, opt
     assert files() == before
 
 
+def test_many_deleted_photos_leave_but_the_loss_of_most_stops_the_job(paths):
+    index(paths)
+    for path in paths[:12]:
+        path.unlink()
+    assert index(paths).removed == 12
+    assert index(paths).photos == {"encoded": 0, "cached": 18, "unreadable": 12}
+    assert set(held()) == set(map(str, paths[12:]))
+    for path in paths[12:25]:
+        path.unlink()
+    with pytest.raises(InputError, match="25 of 30 photos"):
+        index(paths)
+    assert len(held()) == 18
+
+
 def test_an_id_goes_to_another_photo_only_with_sync_or_once_its_own_is_gone(paths):
     def give(path, **options):
         rows = [{"id": "one", "photo": str(path)}]
