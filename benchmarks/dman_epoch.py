@@ -22,6 +22,7 @@ from vistaray.pipelines.inputs import targets
 from vistaray.pipelines.inputs.tables import Reading, label_names, read_rows
 from vistaray.pipelines.recipes import recipe_named
 from vistaray.pipelines.recipes.dman import links
+from vistaray.pipelines.recipes.dman.truth import number_labels
 from vistaray.pipelines.runtime.process import environment, own_process
 
 PAPER_STEPS = 8  # of about a hundred in an epoch, which all cost the same
@@ -42,6 +43,7 @@ def _task(setting: Setting, config: DmanConfig, sizes: dict[str, tuple[int, ...]
     sides = np.array([row.split for row in rows])
     tags = targets.common_tags(rows, TAGS)
     labels = label_names(rows)
+    label_numbers, _ = number_labels(rows, labels)
     groups = links.from_table(setting.options("mirflickr")["links"], rows, Reading())
     trained_links, held_out = links.divide(groups, sides, 0)
     rng = np.random.default_rng(0)
@@ -53,7 +55,7 @@ def _task(setting: Setting, config: DmanConfig, sizes: dict[str, tuple[int, ...]
         shape=Shape(tags, labels, *widths),
         photos=np.arange(len(rows)) % DISTINCT_PHOTOS,
         tags=targets.tag_numbers(rows, tags),
-        labels=targets.label_numbers(rows, labels),
+        labels=label_numbers,
         links=trained_links,
         held_out=held_out,
         splits={name: np.flatnonzero(sides == name) for name in ("train", "valid")},

@@ -114,10 +114,3 @@ def labels_of(row: Row, known: Collection[str]) -> tuple[str, ...]:
         elif all(word.casefold() in known for word in words):
             labels = words
     return tuple(dict.fromkeys(name.casefold() for name in labels))
-
-
-def label_numbers(rows: Sequence[Row], labels: Sequence[str]) -> Ragged:
-    numbers = {name.casefold(): number for number, name in enumerate(labels)}
-    return Ragged.of(
-        [numbers[name] for name in labels_of(row, numbers) if name in numbers] for row in rows
-    )
