@@ -5,7 +5,7 @@ from typing import Unpack
 
 from vistaray.jobs.options import Table, TrainOptions, at_least_one, request_of, verb
 from vistaray.jobs.results import Block, Result
-from vistaray.jobs.train import DryRun, train
+from vistaray.jobs.train import DryRun, dry_run_of
 
 
 @dataclass(repr=False)
@@ -50,7 +50,7 @@ def compare(
     request = request_of(model, table, options, preset="paper")
     at_least_one(seeds=seeds)
     if dry_run:
-        return train(model, table, dry_run=True, **options)
+        return dry_run_of(request, watch)
 
     from vistaray.pipelines.training.comparison import MOST_AT_ONCE, compare_variants
     from vistaray.pipelines.training.job import Job

@@ -1,7 +1,7 @@
 """vistaray evaluate"""
 
 from dataclasses import dataclass
-from typing import Any, Unpack
+from typing import Unpack
 
 from vistaray.jobs.options import (
     ComputeOptions,
@@ -14,6 +14,7 @@ from vistaray.jobs.options import (
 )
 from vistaray.jobs.results import Block, Result, ran_on
 from vistaray.models.errors import InputError
+from vistaray.pipelines.runtime.console import Resources
 
 
 @dataclass(repr=False)
@@ -22,7 +23,7 @@ class Evaluation(Result):
     metrics: dict[str, float]
     photos: dict[str, int]
     left_out: int  # rows that the model has seen
-    resources: dict[str, dict[str, Any]]
+    resources: Resources
 
     def blocks(self) -> list[Block]:
         blocks: list[Block] = [*ran_on(self.resources)]

@@ -2,7 +2,7 @@
 
 import os
 from dataclasses import dataclass
-from typing import Any, Unpack
+from typing import Unpack
 
 from vistaray.jobs.options import (
     ComputeOptions,
@@ -17,6 +17,7 @@ from vistaray.jobs.options import (
 from vistaray.jobs.results import Block, Result, ran_on
 from vistaray.models.errors import InputError
 from vistaray.pipelines import storage
+from vistaray.pipelines.runtime.console import Resources
 from vistaray.pipelines.storage import output_path
 
 
@@ -24,7 +25,7 @@ from vistaray.pipelines.storage import output_path
 class Explanation(Result):
     rows: int
     output: str
-    resources: dict[str, dict[str, Any]]
+    resources: Resources
 
     def blocks(self) -> list[Block]:
         return [*ran_on(self.resources), f"Explained {self.rows:,} rows in {self.output}."]

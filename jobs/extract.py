@@ -1,18 +1,19 @@
 """vistaray extract"""
 
 from dataclasses import dataclass
-from typing import Any, Unpack
+from typing import Unpack
 
 from vistaray.jobs.options import ComputeOptions, Table, compute_of, reading_of, store_of, verb
 from vistaray.jobs.results import Block, Result, counted, ran_on
 from vistaray.models.config import DINOV2_SMALL, Config
+from vistaray.pipelines.runtime.console import Resources, Stopwatch
 
 
 @dataclass(repr=False)
 class Extraction(Result):
     photos: dict[str, int]
     seconds: dict[str, float]
-    resources: dict[str, dict[str, Any]]
+    resources: Resources
 
     def blocks(self) -> list[Block]:
         return [
@@ -39,14 +40,18 @@ def extract(
         half_precision: Use bfloat16 on CPUs that have it, as the fast preset does.
     """
     from vistaray.pipelines.inputs.settings import build_config
-    from vistaray.pipelines.runtime.console import Stopwatch
 
     watch = Stopwatch()
     store = store_of(options, written=True)
     reading = reading_of(options)
     settings = {"backbone": backbone, "image_size": image_size, "half_precision": half_precision}
     config = build_config(Config, settings)
-    from vistaray.pipelines.features.tables import extract_table
+    from vistaray.pipelines.features.tables import extract_photos, read_addresses
+    from vistaray.pipelines.recipes import photo_outputs
 
-    counts = extract_table(table, config, store, reading, compute_of(options), watch)
+    compute = compute_of(options)
+    with watch.stage("read"):
+        addresses, filled = read_addresses(table, reading)
+    outputs = photo_outputs(filled)
+    counts = extract_photos(addresses, outputs, config, store, reading, compute, watch)
     return Extraction(counts, watch.seconds(), watch.resources)

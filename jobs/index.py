@@ -2,7 +2,7 @@
 
 import os
 from dataclasses import dataclass
-from typing import Any, Unpack
+from typing import Unpack
 
 from vistaray.jobs.options import (
     ComputeOptions,
@@ -16,6 +16,7 @@ from vistaray.jobs.options import (
 )
 from vistaray.jobs.results import Block, Result, counted, ran_on
 from vistaray.models.errors import InputError
+from vistaray.pipelines.runtime.console import Resources, Stopwatch
 from vistaray.pipelines.storage import output_path
 
 
@@ -27,7 +28,7 @@ class Indexing(Result):
     moved: int
     removed: int
     seconds: dict[str, float]
-    resources: dict[str, dict[str, Any]]
+    resources: Resources
 
     def blocks(self) -> list[Block]:
         changes = {"moved": self.moved, "removed": self.removed}
@@ -55,7 +56,6 @@ def index(
         sync: Also take out every photo that the table does not list.
         remove: The id of a photo to take out. May be repeated, and needs no table.
     """
-    from vistaray.pipelines.runtime.console import Stopwatch
 
     watch = Stopwatch()
     folder = output_path(output, "--output")

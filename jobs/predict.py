@@ -14,6 +14,7 @@ from vistaray.jobs.options import (
     verb,
 )
 from vistaray.jobs.results import Block, Result, ran_on
+from vistaray.pipelines.runtime.console import Resources, Stopwatch
 
 
 @dataclass(repr=False)
@@ -22,7 +23,7 @@ class Prediction(Result):
     output: str
     photos: dict[str, int]
     seconds: dict[str, float]
-    resources: dict[str, dict[str, Any]]
+    resources: Resources
 
     def blocks(self) -> list[Block]:
         return [*ran_on(self.resources), f"Wrote {self.rows:,} rows to {self.output}."]
@@ -39,7 +40,6 @@ def predict(
         table: Needs only `text` for vistanet, or `photo` for dman.
         output: A .jsonl, .csv or .parquet file.
     """
-    from vistaray.pipelines.runtime.console import Stopwatch
     from vistaray.pipelines.storage.outputs import output_apart_from, writer_for
 
     watch = Stopwatch()

@@ -1,10 +1,11 @@
 """vistaray promote"""
 
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, Unpack
+from typing import TYPE_CHECKING, Unpack
 
 from vistaray.jobs.options import ComputeOptions, Table, compute_of, reading_of, store_of, verb
 from vistaray.jobs.results import Block, Result, ran_on
+from vistaray.pipelines.runtime.console import Resources
 
 if TYPE_CHECKING:
     from vistaray.pipelines.registry.contest import Verdict
@@ -24,7 +25,7 @@ class Promotion(Result):
     reason: str | None = None
     dry_run: bool = False
     would_promote: bool = False  # as `promoted`, but also in a dry run
-    resources: dict[str, dict[str, Any]] = field(default_factory=dict)
+    resources: Resources = field(default_factory=dict)
 
     def blocks(self) -> list[Block]:
         blocks: list[Block] = [*ran_on(self.resources)]

@@ -6,6 +6,8 @@ import io
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from vistaray.pipelines.runtime.console import Resources
+
 Grid = Sequence[Sequence[Any]]  # a header, then rows
 Block = str | Grid
 
@@ -68,7 +70,7 @@ def counted(counts: Mapping[str, int]) -> str:
     return ", ".join(f"{count:,} {name}" for name, count in counts.items())
 
 
-def ran_on(resources: Mapping[str, Mapping[str, Any]]) -> list[str]:
+def ran_on(resources: Resources) -> list[str]:
     """A line on the stages in which an encoder or a model ran, if there were any."""
     stages = [
         f"{stage} on {used['workers']} x {used['device']}"

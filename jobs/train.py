@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, Literal, Unpack, overload
 from vistaray.jobs.options import DEFAULT_STORAGE, Table, TrainOptions, request_of, verb
 from vistaray.jobs.results import Block, Result, counted, ran_on, score_grid
 from vistaray.pipelines.recipes import recipe_named
+from vistaray.pipelines.runtime.console import Resources, Stopwatch
 
 if TYPE_CHECKING:
     from vistaray.pipelines.recipes.request import Request
@@ -28,7 +29,7 @@ class Training(Result):
     findings: dict[str, dict[str, Any]]  # what validation decided, each with its "summary"
     seconds: dict[str, float]
     next: list[str]
-    resources: dict[str, dict[str, Any]]
+    resources: Resources
     text: dict[str, int] = field(default_factory=dict)
     links: dict[str, int] = field(default_factory=dict)
 
@@ -64,6 +65,12 @@ class DryRun(Result):
             *more,
             *([[("class", "rows"), *self.classes.items()]] if self.classes else []),
         ]
+
+
+def dry_run_of(request: "Request", watch: Stopwatch) -> DryRun:
+    from vistaray.pipelines.training.dry_run import dry_run
+
+    return DryRun(**dry_run(request), seconds=watch.seconds())
 
 
 def next_commands(request: "Request", uri: str) -> list[str]:
@@ -112,14 +119,11 @@ def train(
         table: CSV, TSV, JSON Lines, JSON or Parquet.
         dry_run: Only report the rows, classes, splits, leaks and unreachable photos.
     """
-    from vistaray.pipelines.runtime.console import Stopwatch
 
     watch = Stopwatch()
     request = request_of(model, table, options)
     if dry_run:
-        from vistaray.pipelines.training.dry_run import dry_run as inspect
-
-        return DryRun(**inspect(request), seconds=watch.seconds())
+        return dry_run_of(request, watch)
     from vistaray.pipelines.training.job import Job
     from vistaray.pipelines.training.publishing import publish
 

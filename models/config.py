@@ -1,7 +1,7 @@
-"""The settings that both models share. `docs/training.md` explains each."""
+"""The settings that every model has. `docs/training.md` explains each."""
 
 from dataclasses import dataclass, field
-from typing import Any, ClassVar, Literal
+from typing import Any, ClassVar, Literal, TypeVar
 
 DINOV2_SMALL = "vit_small_patch14_dinov2.lvd142m"
 MOBILENET = "mobilenetv3_small_100.lamb_in1k"
@@ -45,3 +45,6 @@ class Config:
     def oriented(self, score: float, metric: str | None = None) -> float:
         """The score with its sign set so that more is better."""
         return -score if (metric or self.metric) in ("loss", "calibration_error") else score
+
+
+ConfigT = TypeVar("ConfigT", bound=Config)

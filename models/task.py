@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, Generic, NamedTuple, TypeVar
 
 import numpy as np
 import torch
@@ -13,6 +13,10 @@ from vistaray.models.metrics import Scores
 from vistaray.models.ranks import Ranks
 
 Outputs = dict[str, np.ndarray]
+NetworkT = TypeVar("NetworkT", bound=nn.Module)
+BatchT = TypeVar("BatchT")  # says which rows one step trains on
+
+CARD_ROOM = 0.5  # features may take this part of a worker's share of a card; the rest is to train
 
 
 class Finding(NamedTuple):
@@ -22,7 +26,7 @@ class Finding(NamedTuple):
     facts: dict[str, bool | float]
 
 
-class Task(ABC):
+class Task(ABC, Generic[NetworkT, BatchT]):
     config: Config
     device: torch.device
     ranks: Ranks
@@ -30,30 +34,30 @@ class Task(ABC):
     iterates = True  # False where `build` already gives the fitted network
 
     @abstractmethod
-    def build(self) -> nn.Module:
+    def build(self) -> NetworkT:
         """A fresh network. The caller has seeded torch."""
 
     @abstractmethod
-    def one_pass(self, rng: np.random.Generator, batch_size: int) -> list[Any]:
+    def one_pass(self, rng: np.random.Generator, batch_size: int) -> list[BatchT]:
         """Global batches that cover the training rows once."""
 
     @abstractmethod
-    def loss(self, network: Callable[..., Tensor], batch: Any) -> Tensor:
-        """The whole batch's loss, the same on every rank."""
+    def loss(self, network: Callable[..., Any], batch: BatchT) -> Tensor:
+        """The whole batch's loss, the same on every rank. `network` may be wrapped in DDP."""
 
     @abstractmethod
-    def validate(self, network: Any) -> Scores:
+    def validate(self, network: NetworkT) -> Scores:
         """Validation scores between epochs."""
 
     @abstractmethod
-    def finish(self, network: Any) -> None:
+    def finish(self, network: NetworkT) -> None:
         """Fit what comes after the best epoch is known, such as calibration."""
 
     @abstractmethod
-    def evaluate(self, network: Any, split: str) -> tuple[Scores, Outputs]:
+    def evaluate(self, network: NetworkT, split: str) -> tuple[Scores, Outputs]:
         """A finished network's scores, and the outputs behind them."""
 
-    def findings(self, network: Any) -> dict[str, Finding]:
+    def findings(self, network: NetworkT) -> dict[str, Finding]:
         """What a finished network decided, by topic."""
         return {}
 
@@ -73,7 +77,7 @@ class Task(ABC):
                 owners[rows] = rng.permutation(rows)
         return owners
 
-    def batches(self, epoch: int) -> list[Any]:
+    def batches(self, epoch: int) -> list[BatchT]:
         """A pure function of seed and epoch. A small table is repeated to reach `min_steps`."""
         config = self.config
         rng = np.random.default_rng([config.seed, epoch])

@@ -54,8 +54,3 @@ class SocialPhotos:
         label_names = [*self.shape.labels, *self.unseen_labels]
         labels = self.labels.take(rows).flags(len(label_names))
         return Truth(self.shape.tags, self.tag_flags(rows), label_names, labels)
-
-
-def spaced(rows: np.ndarray, most: int) -> np.ndarray:
-    """At most so many of the rows, evenly spaced."""
-    return rows[:: max(1, -(-len(rows) // most))]

@@ -15,11 +15,12 @@ from torch import Tensor
 from vistaray.models.dman.baselines import ridge_weights
 from vistaray.models.dman.borrowing import DRAWS, TagBorrowing
 from vistaray.models.dman.config import DmanConfig
-from vistaray.models.dman.data import MOST_ROWS_IN_MEMORY, MOST_VALID_ROWS, SocialPhotos, spaced
+from vistaray.models.dman.data import MOST_ROWS_IN_MEMORY, MOST_VALID_ROWS, SocialPhotos
 from vistaray.models.dman.links import Links
 from vistaray.models.dman.scores import can_score_links, pair_aucs
 from vistaray.models.dman.sharp import RIDGE_STRENGTH
 from vistaray.models.layers import Standardize
+from vistaray.models.sampling import spaced
 from vistaray.models.task import Finding
 
 STANDARD_ERRORS = 2  # that a result must clear its bar by; luck does so about once in forty

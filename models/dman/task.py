@@ -16,7 +16,7 @@ from vistaray.models.dman.borrowing import TagBorrowing
 from vistaray.models.dman.calibration import calibrated
 from vistaray.models.dman.classifier import EmbeddingClassifier, FullClassifier
 from vistaray.models.dman.config import DmanConfig
-from vistaray.models.dman.data import MOST_ROWS_IN_MEMORY, MOST_VALID_ROWS, SocialPhotos, spaced
+from vistaray.models.dman.data import MOST_ROWS_IN_MEMORY, MOST_VALID_ROWS, SocialPhotos
 from vistaray.models.dman.link_trial import LinkTrial, try_links
 from vistaray.models.dman.links import NOBODY, Links, Triplets
 from vistaray.models.dman.network import Dman, Logits
@@ -25,10 +25,10 @@ from vistaray.models.dman.sharp import SharpEmbedder
 from vistaray.models.metrics import Scores
 from vistaray.models.ragged import Ragged
 from vistaray.models.ranks import Ranks
-from vistaray.models.task import Finding, Outputs, Task
+from vistaray.models.sampling import spaced
+from vistaray.models.task import CARD_ROOM, Finding, Outputs, Task
 
 INFERENCE_BATCH = 32
-CARD_ROOM = 0.5  # the features may take this share of a card; the rest is for training
 PHOTOS_TO_STANDARDIZE_BY = 128  # each has dozens of regions
 MOST_UNTAGGED_BATCHES = 3  # a step takes so many besides its tagged one, which bounds its memory
 Network = Callable[..., Any]  # a `Dman`, or DDP around one
@@ -57,7 +57,7 @@ def link_loss(embedding: Tensor, triplets: Tensor, margin: float) -> Tensor:
     return hinge.sum() / max(len(triplets), 1)
 
 
-class DmanTask(Task):
+class DmanTask(Task[Dman, Step]):
     config: DmanConfig
     network: Dman
 

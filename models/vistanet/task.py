@@ -12,7 +12,7 @@ from vistaray.models.devices import send
 from vistaray.models.layers import Standardize
 from vistaray.models.metrics import Scores, class_scores
 from vistaray.models.ranks import Ranks
-from vistaray.models.task import Finding, Outputs, Task
+from vistaray.models.task import CARD_ROOM, Finding, Outputs, Task
 from vistaray.models.vistanet.calibration import fit_head_weights
 from vistaray.models.vistanet.config import VistaNetConfig
 from vistaray.models.vistanet.data import PHOTOS, Batcher, Reviews, Shape
@@ -21,7 +21,6 @@ from vistaray.models.vistanet.readers import FrozenReader, WordReader
 from vistaray.models.vistanet.scale import fit_output_weights, may_be_scale, scale_finding
 from vistaray.models.vistanet.upgrades import Slot, joined_slots
 
-CARD_ROOM = 0.5  # features may take this part of the worker's share of a card
 SCORING_BATCH = 128
 TUNED_SCORING_BATCH = 16  # every token of these reviews goes through the encoder
 
@@ -48,7 +47,7 @@ def review_scores(labels: np.ndarray, probabilities: np.ndarray, groups: np.ndar
     return scores
 
 
-class VistaNetTask(Task):
+class VistaNetTask(Task[VistaNet, np.ndarray]):
     config: VistaNetConfig
 
     def __init__(

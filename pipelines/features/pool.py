@@ -121,7 +121,7 @@ def run_on_ray(
             actor, node, device = json.loads(done[SIGNATURE][0].as_py())
             actors.add(actor)
             nodes.add(node)
-            at_once = min(len(actors), pool.max_size)  # some may have replaced others
+            at_once = int(min(len(actors), pool.max_size))  # some may have replaced others
             cluster.watch.ran_on(cluster.watch.current, at_once, device, len(nodes))
             yield done.drop_columns(SIGNATURE)
 

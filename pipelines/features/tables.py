@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from vistaray.models.config import NO_BACKBONE, Config
 from vistaray.models.encoders.frozen import Frozen
 from vistaray.models.encoders.photo import download_backbone, no_backbone
-from vistaray.models.encoders.specs import REGIONS, WHOLE
+from vistaray.models.encoders.specs import REGIONS
 from vistaray.models.errors import InputError
 from vistaray.models.sampling import spaced
 from vistaray.pipelines import storage
@@ -18,6 +18,7 @@ from vistaray.pipelines.runtime.cluster import Cluster
 from vistaray.pipelines.runtime.console import Stopwatch
 from vistaray.pipelines.storage.running import in_use
 
+BESIDE_PHOTOS = ("tags", "text")
 SHAPES_SAMPLED = 25  # the commonest shape among so many ready-made features is taken for all
 
 
@@ -45,21 +46,29 @@ def choose_backbone(
     return no_backbone(output, shape)
 
 
-def extract_table(
-    table: Table, config: Config, store: str, reading: Reading, compute: Compute, watch: Stopwatch
-) -> dict[str, int]:
-    with watch.stage("read"):
-        addresses: list[str] = []
-        tagged = worded = False
-        columns = reading.roles(["photos"], ["tags", "text"])
-        for row in stream_rows(table, columns, reading.encoding):
-            addresses += row.photos
-            tagged, worded = tagged or bool(row.tags), worded or bool(row.text)
+def read_addresses(table: Table, reading: Reading) -> tuple[list[str], set[str]]:
+    """A table's photos, and which of the roles that stand beside photos it has anything in."""
+    addresses: list[str] = []
+    filled: set[str] = set()
+    for row in stream_rows(table, reading.roles(["photos"], BESIDE_PHOTOS), reading.encoding):
+        addresses += row.photos
+        filled.update(role for role in BESIDE_PHOTOS if getattr(row, role))
     if not addresses:
         raise InputError(f"{table_name(table)} names no photos.")
+    return addresses, filled
+
+
+def extract_photos(
+    addresses: Sequence[str],
+    outputs: Sequence[str],
+    config: Config,
+    store: str,
+    reading: Reading,
+    compute: Compute,
+    watch: Stopwatch,
+) -> dict[str, int]:
+    """Ready-made features stand for the first of the `outputs`."""
     storage.check_writable(store)
-    # Regions are a hundred times the size of the one vector that reviews need.
-    outputs = [WHOLE] if worded and not tagged else [REGIONS, WHOLE]
     with watch.stage("load"):
         backbone = choose_backbone(config, addresses, outputs[0], reading)
     with in_use(store), Cluster(store, compute, watch) as cluster, watch.stage("extract"):

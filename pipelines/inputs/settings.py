@@ -3,19 +3,20 @@
 import dataclasses
 import os
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any, TypeVar
+from typing import Any
 
 import yaml
 from pydantic import TypeAdapter, ValidationError
 
-from vistaray.models.config import Config
+from vistaray.models.config import Config, ConfigT
 from vistaray.models.errors import InputError, suggest
 from vistaray.pipelines import storage
 
-ConfigT = TypeVar("ConfigT", bound=Config)
+Yaml = str | os.PathLike[str] | Mapping[str, Any]  # a file, or what it would hold
+Pairs = Mapping[str, Any] | Iterable[str]  # or KEY=VALUE strings
 
 
-def pairs(given: Mapping[str, Any] | Iterable[str] | None, option: str) -> dict[str, Any]:
+def pairs(given: Pairs | None, option: str) -> dict[str, Any]:
     """KEY=VALUE strings, or a mapping, as a dict."""
     if isinstance(given, Mapping):
         return dict(given)
@@ -26,7 +27,7 @@ def pairs(given: Mapping[str, Any] | Iterable[str] | None, option: str) -> dict[
     return {key.strip(): value for key, value in (item.split("=", 1) for item in items)}
 
 
-def read_yaml(source: str | os.PathLike[str] | Mapping[str, Any], option: str) -> dict[str, Any]:
+def read_yaml(source: Yaml, option: str) -> dict[str, Any]:
     if isinstance(source, Mapping):
         return dict(source)
     try:
@@ -68,8 +69,8 @@ def build_config(kind: type[ConfigT], values: Mapping[str, Any]) -> ConfigT:
 def resolve_config(
     kind: type[ConfigT],
     preset: str,
-    file: Any = None,
-    overrides: Any = None,
+    file: Yaml | None = None,
+    overrides: Pairs | None = None,
     upgraded: Callable[[Mapping[str, Any]], dict[str, Any]] = dict,
 ) -> ConfigT:
     """`upgraded` brings a file that an earlier release wrote up to date."""

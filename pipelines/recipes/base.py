@@ -7,15 +7,16 @@ whatever else is slow to load, inside the methods that need it.
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, ClassVar, Generic, TypeVar
 
-from vistaray.models.config import Config
+from vistaray.models.config import ConfigT
 
 if TYPE_CHECKING:
     import numpy as np
     import torch
+    from _typeshed import DataclassInstance
 
     from vistaray.models.metrics import Scores
     from vistaray.models.ranks import Ranks
@@ -28,8 +29,8 @@ if TYPE_CHECKING:
     from vistaray.pipelines.runtime.cluster import Cluster
     from vistaray.pipelines.runtime.console import Stopwatch
 
-ConfigT = TypeVar("ConfigT", bound=Config)
 DataT = TypeVar("DataT")  # a table as numbers, which the model's task trains on
+PredictorT = TypeVar("PredictorT", bound="Predictor")
 
 
 @dataclass(frozen=True)
@@ -42,7 +43,7 @@ class Variant:
     iterates: bool = True  # False if it is fitted in one step, so that workers would not help
 
 
-class Recipe(ABC, Generic[ConfigT, DataT]):
+class Recipe(ABC, Generic[ConfigT, DataT, PredictorT]):
     config_type: type[ConfigT]
     roles: ClassVar[Roles]  # the columns that it reads
     # Settings that shape the prepared data. Runs that differ in any other can share it.
@@ -62,6 +63,11 @@ class Recipe(ABC, Generic[ConfigT, DataT]):
     def dry_run(self, config: ConfigT, examples: Examples, sides: np.ndarray) -> dict[str, Any]:
         """Its own additions to a dry run's report. `sides` holds each row's split."""
         return {}
+
+    def photo_outputs(self, filled: Collection[str]) -> tuple[str, ...]:
+        """The backbone's outputs to extract ahead of training, for a table that has something in
+        the roles `filled`. Empty if such a table is not for this model."""
+        return ()
 
     @abstractmethod
     def prepare(
@@ -120,13 +126,13 @@ class Recipe(ABC, Generic[ConfigT, DataT]):
         return dict(saved)
 
     @abstractmethod
-    def shape(self, saved: Mapping[str, Any]) -> Any:
-        """What the data decided about the network: a dataclass, from its saved fields."""
+    def shape(self, saved: Mapping[str, Any]) -> DataclassInstance:
+        """What the data decided about the network, from its saved fields."""
 
     @abstractmethod
     def predictor(
         self, bundle: Bundle, device: torch.device, allow_private: bool = False
-    ) -> Predictor: ...
+    ) -> PredictorT: ...
 
     def rows_to_score(self, rows: list[Row]) -> list[Row]:
         """Without the rows that hold no right answer."""
@@ -134,17 +140,19 @@ class Recipe(ABC, Generic[ConfigT, DataT]):
 
     @abstractmethod
     def page(
-        self, predictor: Any, parts: Iterable[Answers], title: str, limit: int
+        self, predictor: PredictorT, parts: Iterable[Answers], title: str, limit: int
     ) -> tuple[bytes, int]:
         """A page that shows why the model answered, and how many rows it shows."""
 
     def search_page(
-        self, predictor: Any, hits: Sequence[dict[str, Any]], query: str, tags: Sequence[int]
+        self, predictor: PredictorT, hits: Sequence[dict[str, Any]], query: str, tags: Sequence[int]
     ) -> bytes:
         """A page of search results, if it `can_index`."""
         raise NotImplementedError
 
-    def common_score(self, predictors: Sequence[Any], parts: Sequence[Answers]) -> CommonScore:
+    def common_score(
+        self, predictors: Sequence[PredictorT], parts: Sequence[Answers]
+    ) -> CommonScore:
         """A metric that is fair to each of several models, which answered the same rows."""
         import numpy as np
 

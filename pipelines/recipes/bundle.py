@@ -1,11 +1,12 @@
 """A whole model in memory. `inference/saved.py` keeps one in a folder."""
 
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Generic, TypeVar
 
 import numpy as np
 import torch
 
+from vistaray.models.config import ConfigT
 from vistaray.models.encoders.frozen import Frozen
 from vistaray.models.encoders.specs import PhotoSpec, TextSpec
 from vistaray.pipelines.inputs.likeness import Memory
@@ -17,10 +18,13 @@ if TYPE_CHECKING:
     from vistaray.pipelines.recipes.predictor import Predictor
 
 
+ShapeT = TypeVar("ShapeT")
+
+
 @dataclass
-class Bundle:
-    config: Any  # the recipe's own kind of config
-    shape: Any  # and of shape
+class Bundle(Generic[ConfigT, ShapeT]):
+    config: ConfigT
+    shape: ShapeT  # what the data decided about the network
     backbone: Frozen[PhotoSpec] | None
     memory: Memory
     text_encoders: list[Frozen[TextSpec]] = field(default_factory=list)

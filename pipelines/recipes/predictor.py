@@ -5,24 +5,24 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import islice
-from typing import Any, TypeVar
+from typing import Any, Generic, TypeVar
 
 import numpy as np
 import pyarrow as pa
 import torch
-from torch import nn
 
+from vistaray.models.config import ConfigT
 from vistaray.models.devices import CPU, send
 from vistaray.models.encoders.photo import PhotoEncoder
 from vistaray.models.metrics import Scores
+from vistaray.models.task import NetworkT
 from vistaray.pipelines import storage
 from vistaray.pipelines.inputs import photos
 from vistaray.pipelines.inputs.photos import Decoder, UnreadableError
 from vistaray.pipelines.inputs.tables import Row
-from vistaray.pipelines.recipes.bundle import Bundle
+from vistaray.pipelines.recipes.bundle import Bundle, ShapeT
 
 T = TypeVar("T")
-NetworkT = TypeVar("NetworkT", bound=nn.Module)
 PHOTOS_AT_ONCE = 256  # bounds the decoded pixels in memory
 Source = str | bytes  # a photo's address or, in a request, the file itself
 # For each photo, the key of its content and the encoder's input, or why there are none.
@@ -107,12 +107,12 @@ class Photos:
     problems: dict[Source, str] = field(default_factory=dict)
 
 
-class Predictor(ABC):
+class Predictor(ABC, Generic[ConfigT, ShapeT]):
     chunk: int  # rows to give `answer` at a time
 
     def __init__(
         self,
-        bundle: Bundle,
+        bundle: Bundle[ConfigT, ShapeT],
         device: torch.device,
         allow_private: bool,
         outputs: Sequence[str],

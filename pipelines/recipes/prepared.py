@@ -2,8 +2,8 @@
 
 import os
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any, Generic, TypeVar
+from dataclasses import dataclass, field
+from typing import Any, Generic
 
 import numpy as np
 
@@ -13,10 +13,9 @@ from vistaray.pipelines.features.store import Column, as_keys
 from vistaray.pipelines.inputs import splits
 from vistaray.pipelines.inputs.likeness import Memory, marks_of
 from vistaray.pipelines.inputs.tables import Row
+from vistaray.pipelines.recipes.base import DataT
 from vistaray.pipelines.recipes.bundle import Bundle
 from vistaray.pipelines.storage import digest
-
-DataT = TypeVar("DataT")
 
 
 @dataclass
@@ -27,15 +26,16 @@ class Prepared(Generic[DataT]):
     rows: Sequence[Row]
     valid: np.ndarray  # the validation rows' places
     fingerprint: str  # of the rows, photo contents and links
-    report: dict[str, Any]  # "rows", "photos", "leaks" and, for reviews, "text"
+    report: dict[str, Any]  # for the result: "rows", "photos", "leaks", and any of the model's own
+    pretrained: dict[str, np.ndarray] = field(default_factory=dict)  # weights that it starts from
 
     @property
     def identity(self) -> str:
         """The fingerprint, plus every encoder and pretrained weight that training starts from."""
-        initial = [np.ascontiguousarray(a).data for a in getattr(self.data, "initial", {}).values()]
+        weights = [np.ascontiguousarray(array).data for array in self.pretrained.values()]
         # Without the store's own path, so that a run resumes in a store that has been moved.
         columns = [os.path.basename(chosen.column.folder) for chosen in self.features.values()]
-        return digest(self.fingerprint, *columns, *initial)
+        return digest(self.fingerprint, *columns, *weights)
 
 
 def photo_selection(store: str, backbone: Frozen, output: str, keys: Sequence[str]) -> Selection:
@@ -44,7 +44,7 @@ def photo_selection(store: str, backbone: Frozen, output: str, keys: Sequence[st
 
 
 def describe(
-    rows: Sequence[Row], sides: np.ndarray, keys: Mapping[str, str], *more: Any
+    rows: Sequence[Row], sides: np.ndarray, keys: Mapping[str, str], *more: bytes | memoryview
 ) -> tuple[str, Memory, dict[str, Any]]:
     """The rows' fingerprint, what a model will remember of them, and their counts."""
     # The fingerprint finds the unfinished runs of earlier releases, so its formula stays.

@@ -5,12 +5,13 @@ from dataclasses import dataclass, field
 from operator import attrgetter
 from typing import Generic
 
+from vistaray.models.config import ConfigT
 from vistaray.models.errors import InputError
 from vistaray.models.ragged import Ragged
 from vistaray.pipelines.inputs.records import Table
 from vistaray.pipelines.inputs.tables import Reading, Row, read_rows
 from vistaray.pipelines.recipes import recipe_named
-from vistaray.pipelines.recipes.base import ConfigT, Recipe
+from vistaray.pipelines.recipes.base import Recipe
 from vistaray.pipelines.runtime.capacity import Compute
 
 

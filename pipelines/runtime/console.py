@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from datetime import timedelta
 from types import TracebackType
-from typing import Any, NamedTuple
+from typing import NamedTuple, NotRequired, TypedDict
 
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn
@@ -86,6 +86,15 @@ class Bar:
         self.update(self.done + units)
 
 
+class RanOn(TypedDict):
+    workers: int  # the most that worked at once
+    device: str  # "cpu", or a card's name
+    nodes: NotRequired[int]  # only for a stage in which an encoder or a model ran
+
+
+Resources = dict[str, RanOn]  # by stage
+
+
 class Stopwatch:
     """Each stage of a job: the seconds spent in it, and what it ran on."""
 
@@ -93,7 +102,7 @@ class Stopwatch:
         self.started = time.monotonic()
         self.stages: dict[str, float] = {}
         self.current = ""
-        self.resources: dict[str, dict[str, Any]] = {}
+        self.resources: Resources = {}
 
     @contextmanager
     def stage(self, name: str) -> Iterator[None]:
@@ -106,11 +115,11 @@ class Stopwatch:
         self.stages[name] = round(self.stages.get(name, 0) + time.monotonic() - started, 2)
 
     def ran_on(self, stage: str, workers: int, device: str, nodes: int = 1) -> None:
-        """`workers` is the most that worked at once, and `device` is "cpu" or a card's name."""
-        before = self.resources.get(stage, {})
+        """Of several calls for one stage, the most is kept, and a card before a CPU."""
+        before = self.resources.get(stage, RanOn(workers=0, device=device))
         self.resources[stage] = {
-            "workers": max(workers, before.get("workers", 0)),
-            "device": device if device != "cpu" else before.get("device", device),
+            "workers": max(workers, before["workers"]),
+            "device": device if device != "cpu" else before["device"],
             "nodes": max(nodes, before.get("nodes", 0)),
         }
 

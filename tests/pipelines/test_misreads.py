@@ -268,6 +268,16 @@ def test_na_is_no_photo(cell, tmp_path):
     assert report.photos == {"reachable": 0, "unreadable": 0}
 
 
+def test_a_comparisons_dry_run_reads_the_photos_that_its_preset_would(tmp_path):
+    """`paper` reads three photos of a review, and `default` eight."""
+    photos = [f"{tmp_path}/absent-{n}.jpg" for n in range(5)]
+    table = [{"text": f"text {n}", "label": n % 2, "photos": []} for n in range(30)]
+    table[0]["photos"] = photos
+    compared = vistaray.compare("vistanet", table, dry_run=True, storage=tmp_path)
+    trained = vistaray.train("vistanet", table, dry_run=True, storage=tmp_path)
+    assert (compared.photos["unreadable"], trained.photos["unreadable"]) == (3, 5)
+
+
 # Folders
 
 

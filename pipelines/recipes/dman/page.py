@@ -87,7 +87,7 @@ def photo_page(
         readable += answers.arrays["readable"].tolist()
 
     @cache
-    def small_photo(number: int) -> Any:
+    def small_photo(number: int) -> html.Thumbnail | None:
         return html.thumbnail(rows[number].photos[0], NEIGHBOUR_PIXELS, predictor.allow_private)
 
     cards = _cards(predictor, rows[:limit])

@@ -9,6 +9,8 @@ import pyarrow as pa
 import torch
 
 from vistaray.models.devices import send
+from vistaray.models.dman.config import DmanConfig
+from vistaray.models.dman.embedders import Shape
 from vistaray.models.dman.network import Dman
 from vistaray.models.dman.scores import photo_scores
 from vistaray.models.encoders.frozen import WeightsUnset
@@ -22,13 +24,16 @@ from vistaray.pipelines.recipes.dman.truth import note_unseen_labels, truth_of
 from vistaray.pipelines.recipes.predictor import Answers, Loaded, Predictor
 
 TOP_TAGS = 10
+ROWS_AT_ONCE = {"cpu": 32, "cuda": 256}
 
 
-class PhotoPredictor(Predictor):
-    def __init__(self, bundle: Bundle, device: torch.device, allow_private: bool) -> None:
+class PhotoPredictor(Predictor[DmanConfig, Shape]):
+    def __init__(
+        self, bundle: Bundle[DmanConfig, Shape], device: torch.device, allow_private: bool
+    ) -> None:
         outputs = [REGIONS, WHOLE] if bundle.shape.whole_width else [REGIONS]
         super().__init__(bundle, device, allow_private, outputs)
-        self.chunk = 256 if device.type == "cuda" else 32
+        self.chunk = ROWS_AT_ONCE[device.type]
 
     @cached_property
     def network(self) -> Dman:

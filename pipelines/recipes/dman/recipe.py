@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import fields, replace
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from vistaray.models.dman.config import DmanConfig
+from vistaray.models.encoders.specs import REGIONS, WHOLE
 from vistaray.pipelines.inputs import ids, splits, targets
 from vistaray.pipelines.inputs.tables import Roles, Row
 from vistaray.pipelines.recipes.base import Recipe, Variant
@@ -27,6 +28,7 @@ if TYPE_CHECKING:
     from vistaray.models.ranks import Ranks
     from vistaray.models.task import Outputs, Task
     from vistaray.pipelines.recipes.bundle import Bundle
+    from vistaray.pipelines.recipes.dman.predictor import PhotoPredictor
     from vistaray.pipelines.recipes.predictor import Answers, CommonScore, Predictor
     from vistaray.pipelines.recipes.prepared import Prepared
     from vistaray.pipelines.runtime.cluster import Cluster
@@ -42,7 +44,7 @@ COMPARED_TAG_SCORES = (
 )
 
 
-class DmanRecipe(Recipe[DmanConfig, "SocialPhotos"]):
+class DmanRecipe(Recipe[DmanConfig, "SocialPhotos", "PhotoPredictor"]):
     config_type = DmanConfig
     roles = Roles("photo", ("tags",), target="tags", others=("labels", "split"))
     data_settings = (
@@ -74,6 +76,11 @@ class DmanRecipe(Recipe[DmanConfig, "SocialPhotos"]):
         tags = targets.common_tags(splits.training_rows(examples.rows, sides), config.max_tags)
         trained, _ = links.divide(examples.links, sides, config.held_out_links)
         return {"tags": len(tags), "links": links.counts(trained)}
+
+    def photo_outputs(self, filled: Collection[str]) -> tuple[str, ...]:
+        """Regions are a hundred times the size of one vector, so reviews go without."""
+        holds_reviews = "text" in filled and "tags" not in filled
+        return () if holds_reviews else (REGIONS, WHOLE)
 
     def prepare(
         self, request: Request[DmanConfig], examples: Examples, cluster: Cluster, watch: Stopwatch
@@ -128,7 +135,7 @@ class DmanRecipe(Recipe[DmanConfig, "SocialPhotos"]):
         return variants(config, usable_metrics(prepared.data))
 
     def comparison_columns(self, scores: Sequence[str]) -> dict[str, str]:
-        wanted = COMPARED_SCORES if "map" in scores else ()
+        wanted: tuple[str, ...] = COMPARED_SCORES if "map" in scores else ()
         if "p_at_10" not in scores or "map" not in scores:
             wanted += COMPARED_TAG_SCORES
         return {name: name for name in wanted if name in scores}
@@ -148,20 +155,24 @@ class DmanRecipe(Recipe[DmanConfig, "SocialPhotos"]):
 
     def predictor(
         self, bundle: Bundle, device: torch.device, allow_private: bool = False
-    ) -> Predictor:
+    ) -> PhotoPredictor:
         from vistaray.pipelines.recipes.dman.predictor import PhotoPredictor
 
         return PhotoPredictor(bundle, device, allow_private)
 
     def page(
-        self, predictor: Any, parts: Iterable[Answers], title: str, limit: int
+        self, predictor: PhotoPredictor, parts: Iterable[Answers], title: str, limit: int
     ) -> tuple[bytes, int]:
         from vistaray.pipelines.recipes.dman.page import photo_page
 
         return photo_page(predictor, parts, title, limit)
 
     def search_page(
-        self, predictor: Any, hits: Sequence[dict[str, Any]], query: str, tags: Sequence[int]
+        self,
+        predictor: PhotoPredictor,
+        hits: Sequence[dict[str, Any]],
+        query: str,
+        tags: Sequence[int],
     ) -> bytes:
         from vistaray.pipelines.recipes.dman.page import search_page
 

@@ -23,7 +23,7 @@ class _View(NamedTuple):
     """One choice of whose attention to show."""
 
     name: str
-    photo: Any  # a thumbnail, if it has one
+    photo: html.Thumbnail | None
     weight: float  # its share of the attention
     sentence_weights: np.ndarray
 

@@ -14,7 +14,8 @@ from vistaray.models.encoders.specs import SENTENCES, WHOLE
 from vistaray.models.encoders.text import TextEncoder
 from vistaray.models.metrics import Scores
 from vistaray.models.ragged import Ragged
-from vistaray.models.vistanet.data import Batch, Batcher
+from vistaray.models.vistanet.config import VistaNetConfig
+from vistaray.models.vistanet.data import Batch, Batcher, Shape
 from vistaray.models.vistanet.heads import Verdict
 from vistaray.models.vistanet.network import VistaNet
 from vistaray.models.vistanet.task import review_scores
@@ -33,7 +34,7 @@ class Attention:
     """One review's. View 0 is the text's own; view `j` is that of `photos[j - 1]`."""
 
     sentences: list[str]
-    photos: list[Any]
+    photos: list[str]
     views: np.ndarray  # [views], summing to 1
     by_view: np.ndarray  # [views, sentences], each summing to 1
     words: list[np.ndarray] | None  # each sentence's weights over its words, if it has any
@@ -43,10 +44,12 @@ class Attention:
         return self.views @ self.by_view
 
 
-class ReviewPredictor(Predictor):
+class ReviewPredictor(Predictor[VistaNetConfig, Shape]):
     chunk = 256
 
-    def __init__(self, bundle: Bundle, device: torch.device, allow_private: bool) -> None:
+    def __init__(
+        self, bundle: Bundle[VistaNetConfig, Shape], device: torch.device, allow_private: bool
+    ) -> None:
         super().__init__(
             bundle, device, allow_private, [WHOLE], most_photos=bundle.config.max_photos
         )

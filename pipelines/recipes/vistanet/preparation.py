@@ -132,4 +132,4 @@ def prepare_reviews(
     fingerprint, memory, report = describe(rows, sides, keys)
     report |= {"photos": encoded.counts, "text": {"reviews_cut": cut}}
     bundle = Bundle(config, shape, backbone, memory, encoders, vocabulary)
-    return Prepared(data, features, bundle, rows, parts["valid"], fingerprint, report)
+    return Prepared(data, features, bundle, rows, parts["valid"], fingerprint, report, initial)

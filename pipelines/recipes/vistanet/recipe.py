@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from vistaray.models.encoders.specs import WHOLE
 from vistaray.models.vistanet.config import VistaNetConfig
 from vistaray.pipelines.inputs import splits, targets
 from vistaray.pipelines.inputs.tables import Roles, Row
@@ -28,10 +29,11 @@ if TYPE_CHECKING:
     from vistaray.pipelines.recipes.bundle import Bundle
     from vistaray.pipelines.recipes.predictor import Answers, CommonScore, Predictor
     from vistaray.pipelines.recipes.prepared import Prepared
+    from vistaray.pipelines.recipes.vistanet.predictor import ReviewPredictor
     from vistaray.pipelines.runtime.cluster import Cluster
 
 
-class VistaNetRecipe(Recipe[VistaNetConfig, "LabelledReviews"]):
+class VistaNetRecipe(Recipe[VistaNetConfig, "LabelledReviews", "ReviewPredictor"]):
     config_type = VistaNetConfig
     roles = Roles("text", ("photos",), target="label", others=("split", "group"), shown=("label",))
     data_settings = (
@@ -66,6 +68,9 @@ class VistaNetRecipe(Recipe[VistaNetConfig, "LabelledReviews"]):
         classes = targets.classes_of(splits.training_rows(examples.rows, sides))
         targets.class_numbers(examples.rows, classes)  # notes the classes that training lacks
         return {}
+
+    def photo_outputs(self, filled: Collection[str]) -> tuple[str, ...]:
+        return (WHOLE,) if "text" in filled else ()
 
     def prepare(
         self,
@@ -137,7 +142,7 @@ class VistaNetRecipe(Recipe[VistaNetConfig, "LabelledReviews"]):
 
     def predictor(
         self, bundle: Bundle, device: torch.device, allow_private: bool = False
-    ) -> Predictor:
+    ) -> ReviewPredictor:
         from vistaray.pipelines.recipes.vistanet.predictor import ReviewPredictor
 
         return ReviewPredictor(bundle, device, allow_private)
@@ -146,7 +151,7 @@ class VistaNetRecipe(Recipe[VistaNetConfig, "LabelledReviews"]):
         return targets.labelled(rows)
 
     def page(
-        self, predictor: Any, parts: Iterable[Answers], title: str, limit: int
+        self, predictor: ReviewPredictor, parts: Iterable[Answers], title: str, limit: int
     ) -> tuple[bytes, int]:
         from vistaray.pipelines.recipes.vistanet.page import review_page
 
