@@ -5,7 +5,9 @@ from hypothesis import strategies as st
 
 from tests.support import ROOT
 from vistaray import InputError
+from vistaray.pipelines.features.pool import _pool
 from vistaray.pipelines.runtime.capacity import Compute, Node, Share, capacity_of, startable_nodes
+from vistaray.pipelines.runtime.cluster import Cluster
 from vistaray.pipelines.runtime.scaling import covering
 
 HEAD = [Node(0, 0)]
@@ -74,3 +76,12 @@ def test_two_stages_ask_for_the_larger_need_and_not_the_sum(one, other):
     for kind, largest in (("cpus", 8), ("gpus", 1)):
         first, second, asked = (sum(getattr(s, kind) for s in part) for part in (one, other, both))
         assert max(first, second) <= asked < max(first, second) + largest
+
+
+def test_a_pool_keeps_to_cluster_gpus_given_alone():
+    def most_actors(compute):
+        capacity = capacity_of([Node(32, 8)], [], compute, fixed=False)
+        return _pool(Cluster(compute=compute), capacity, chunks=100, threads=1).max_size
+
+    assert most_actors(Compute(cluster_gpus=2)) == 2
+    assert most_actors(Compute()) == 100  # it takes in whatever nodes join
