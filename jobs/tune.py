@@ -14,7 +14,7 @@ from vistaray.jobs.options import (
     verb,
 )
 from vistaray.jobs.results import Block
-from vistaray.jobs.train import DryRun, Training, next_commands, train
+from vistaray.jobs.train import DryRun, Training, dry_run_of, next_commands
 from vistaray.models.errors import InputError, suggest
 
 
@@ -81,7 +81,7 @@ def tune(
         raise InputError(f"--metric {metric}: {suggest(metric, request.config.metrics)}")
     searched = search_space(request.config, space, set(pairs(options.get("set"), "--set")))
     if dry_run:
-        return train(model, table, dry_run=True, **options)
+        return dry_run_of(request, watch)
 
     from vistaray.pipelines.training.job import Job
     from vistaray.pipelines.training.publishing import publish

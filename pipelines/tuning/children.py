@@ -3,7 +3,8 @@ up to date later, and `trials.csv` has every trial regardless."""
 
 from contextlib import suppress
 
-from vistaray.pipelines.registry.tracking import Run, Tracker, TrackingError
+from vistaray.pipelines.registry.errors import TrackingError
+from vistaray.pipelines.registry.tracking import Run, Tracker
 from vistaray.pipelines.tuning.records import Record
 
 RUN_STATUS = {"finished": "FINISHED", "stopped": "KILLED", "failed": "FAILED"}
