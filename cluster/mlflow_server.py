@@ -59,17 +59,22 @@ class Database:
         self.uri = URL.create("sqlite", database=str(self.file)).render_as_string()
         self.s3 = boto3.client("s3")
         self.saved_at = 0
+        self.own_version: str | None = None  # on S3, that the live file came from or was saved as
+
+    def _stored_version(self) -> str | None:
+        listed = self.s3.list_objects_v2(Bucket=self.bucket, Prefix=self.key).get("Contents", [])
+        return next((item["ETag"].strip('"') for item in listed if item["Key"] == self.key), None)
 
     def prepare(self) -> None:
         """Fetch it if need be. One that another version of MLflow made is backed up, since
         upgrading it locks that version out."""
-        listed = self.s3.list_objects_v2(Bucket=self.bucket, Prefix=self.key).get("Contents", [])
-        if any(item["Key"] == self.key for item in listed):
+        if version := self._stored_version():
             self.s3.download_file(self.bucket, self.key, str(self.copy))
             if self.file.exists():
                 self._back_up_other_schema(self.copy)
             else:
                 self.copy.replace(self.file)
+                self.own_version = version
         if self.file.exists() and self._back_up_other_schema(self.file):
             subprocess.run([*MLFLOW, "db", "upgrade", self.uri], check=True)
 
@@ -84,6 +89,18 @@ class Database:
         log.warning("Another version's database is kept as s3://%s/%s", self.bucket, backup)
         return True
 
+    def _replace_stored(self) -> None:
+        """What another server has saved meanwhile is backed up first."""
+        version = self._stored_version()
+        if version not in (None, self.own_version):
+            backup = f"{self.key.removesuffix('.db')}-replaced-{version}.backup.db"
+            self.s3.copy({"Bucket": self.bucket, "Key": self.key}, self.bucket, backup)
+            log.warning("The database that was there is kept as s3://%s/%s", self.bucket, backup)
+        unchanged = {"IfMatch": f'"{version}"'} if version else {"IfNoneMatch": "*"}
+        with self.copy.open("rb") as body:
+            saved = self.s3.put_object(Bucket=self.bucket, Key=self.key, Body=body, **unchanged)
+        self.own_version = saved["ETag"].strip('"')
+
     def save(self) -> None:
         changed_at = self.file.stat().st_mtime_ns
         if changed_at == self.saved_at:
@@ -94,7 +111,7 @@ class Database:
                 closing(sqlite3.connect(self.copy)) as copy,
             ):
                 live.backup(copy)
-            self.s3.upload_file(str(self.copy), self.bucket, self.key)
+            self._replace_stored()
             self.saved_at = changed_at
         except (Boto3Error, BotoCoreError, ClientError, sqlite3.Error) as error:
             log.warning("The database was not saved, and will be tried again: %s", error)

@@ -2,6 +2,7 @@
 
 import os
 import re
+import runpy
 import shutil
 import signal
 import sqlite3
@@ -192,6 +193,27 @@ def test_a_server_that_cannot_start_says_so_and_saves_nothing(bucket, tmp_path):
     done = subprocess.run([*SERVER, *words], capture_output=True, text=True)
     assert done.returncode and re.search("not a database.*did not start", done.stderr, re.DOTALL)
     assert storage.read_bytes(f"{bucket}/mlflow.db") == b"not a database" * 100
+
+
+def test_a_second_server_on_a_bucket_loses_nothing_of_the_first(bucket, tmp_path):
+    databases = {}
+    for name in ("head", "laptop"):
+        (tmp_path / name).mkdir()
+        databases[name] = runpy.run_path(SERVER[1])["Database"](bucket, tmp_path / name)
+        databases[name].prepare()
+
+    def change(name, table):
+        with closing(sqlite3.connect(databases[name].file)) as live:
+            live.execute(f"CREATE TABLE {table} (name)")
+        databases[name].save()
+
+    change("head", "first_model")
+    change("head", "second_model")
+    assert not backups_in(bucket)
+    change("laptop", "promotion")
+    (backup,) = backups_in(bucket)
+    assert b"second_model" in storage.read_bytes(backup)
+    assert b"promotion" in storage.read_bytes(f"{bucket}/mlflow.db")
 
 
 def test_the_server_backs_up_and_restarts_and_its_outages_only_postpone_curves(
