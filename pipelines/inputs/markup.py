@@ -8,8 +8,15 @@ import re
 from html.entities import html5
 
 _ATTRIBUTES = r"""(?:\s+[\w:-]+\s*=\s*(?:"[^"<>]*"|'[^'<>]*'|[^\s"'<>]+))*\s*/?"""
-_BREAKING = "br|p|div|li|ul|ol|hr|h[1-6]|blockquote|table|tbody|tr|td|th|html|body"
-_INLINE = "a|b|i|u|s|em|strong|span|font|small|big|sub|sup|mark|strike|del|ins|code"
+_BREAKING = (
+    "br|p|div|li|ul|ol|dl|dt|dd|hr|h[1-6]|blockquote|pre|center|section|article|"
+    "table|thead|tbody|tr|td|th|html|body"
+)
+_INLINE = "a|b|i|u|s|em|strong|span|font|small|big|sub|sup|mark|strike|del|ins|code|abbr|cite|wbr"
+# What holds no words, written as a page's own markup is: with its attributes in quotes.
+_UNSHOWN = re.compile(
+    r"""<!--[^<>]*-->|<(?:img|input)(?:\s+[\w:-]+=(?:"[^"<>]*"|'[^'<>]*'))+\s*/?>""", re.IGNORECASE
+)
 _BREAK = re.compile(rf"</?(?:{_BREAKING}){_ATTRIBUTES}>|&lt;br ?/?&gt;", re.IGNORECASE)
 _STYLE = re.compile(rf"</?(?:{_INLINE}){_ATTRIBUTES}>", re.IGNORECASE)
 # Exports often escape twice: &amp;quot; is a quote. The semicolon is required, unlike in a browser,
@@ -29,4 +36,5 @@ def without_markup(text: str) -> str:
         return text
     text = _BREAK.sub("\n", text)
     text = _STYLE.sub("", text)
+    text = _UNSHOWN.sub("", text)
     return _ENTITY.sub(_character, text)

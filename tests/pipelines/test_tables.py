@@ -276,3 +276,8 @@ def test_a_parts_name_may_run_into_set_or_data(tmp_path, names):
         (tmp_path / f"{name}.csv").write_text(f"text,label\n{name},1\n")
     sides = {row.text: row.split for row in read(tmp_path)}
     assert [sides[name] for name in names] == ["train", "valid", "test"]
+
+
+def test_markup_that_holds_no_words_is_not_read_as_any():
+    text = '<input type="hidden" value=""/>Fine<!-- ad --><img src="a.png"><pre>cake</pre>'
+    assert [row.text for row in read([{"text": text, "label": 1}])] == ["Fine\ncake"]
