@@ -38,14 +38,12 @@ def ray_session(local: bool) -> Iterator[None]:
 
 @contextmanager
 def _quiet_start(session: ExitStack) -> Iterator[None]:
-    if is_debugging():
+    # Ray's native code announces this setting, and nothing turns that off. So stderr is shut for
+    # a moment, which a caller's process with threads of its own would not want.
+    if is_debugging() or not is_own_process():
         yield
         return
     session.enter_context(environment({"RAY_BACKEND_LOG_LEVEL": "fatal"}))
-    if not is_own_process():  # a caller's other threads may be writing to stderr
-        yield
-        return
-    # Ray's native code announces that setting, and nothing turns that off.
     with open(os.devnull, "w") as nowhere, redirected(2, nowhere.fileno()):
         yield
 

@@ -55,9 +55,9 @@ def test_a_local_run_stays_local_prints_json_and_leaves_no_process(dman, social,
         result["photos"] == {"encoded": 0, "cached": 183, "unreadable": 0}
         and "total" in result["seconds"]
     )
-    assert all(line.startswith(("Training", "No two")) for line in done.stderr.splitlines()), (
-        done.stderr
-    )
+    our_notes = ("Running on this machine", "15 row(s) have no tag", "No two", "Training")
+    assert all(line.startswith(our_notes) for line in done.stderr.splitlines()), done.stderr
+    assert result["resources"]["train"] == {"workers": 2, "device": "cpu", "nodes": 1}
     log = (tmp_path / "log").read_text().split()
     assert log.count("started") > 4 and set(log) <= {
         "started",
@@ -109,7 +109,7 @@ assert not {"torch", "ray", "mlflow"} & sys.modules.keys()
         ("train vistanet gone.csv", "gone.csv does not exist"),
         ("train vistanet t.csv --set epoch=3", "Did you mean 'epochs'"),
         ("train vistanet t.csv --preset papre", "Did you mean 'paper'"),
-        ("train vistanet t.csv --links l.csv", "are for dman"),
+        ("train vistanet t.csv --links l.csv", "takes no --links"),
         ("train vistanet t.csv --workers two", "--workers"),
         ("train resnet t.csv", "vistanet"),
         ("predict models:/a/1 t.csv --output out.xlsx", ".jsonl"),
