@@ -181,7 +181,8 @@ def test_ready_made_features_train_with_their_mean_and_glove_into_an_s3_store(
     )
     network = vistaray.load("models:/vistanet-table@champion", storage=bucket)._predictor.network
     assert network.reader.words.embedding_dim == 3 and (network.mean_photo.numpy() == mean).all()
-    assert vistaray.evaluate(f"runs:/{result.run_id}/model", table(rows), storage=bucket).rows == 30
+    scored = vistaray.evaluate(f"runs:/{result.run_id}/model", table(rows), storage=bucket)
+    assert (scored.rows, scored.left_out) == (result.rows["test"], 30 - result.rows["test"])
 
 
 def test_a_loss_that_is_not_finite_stops_the_run_with_its_cause(dman, social, store):
