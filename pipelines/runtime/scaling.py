@@ -32,17 +32,15 @@ def _is_up(shares: Sequence[Share]) -> bool:
 
 
 def covering(one: Sequence[Share], other: Sequence[Share]) -> list[Share]:
-    """Enough for two stages that run one after the other: `one`, and what `other` needs more."""
+    """Enough for two stages that run one after the other: `one`, and what `other` needs more.
+    A single CPU too many could start another node, and perhaps one with a GPU."""
     shares = list(one)
-    needed = _total(other)
+    spare = _total(one)
     for share in other:
-        held = _total(shares)
-        if held.cpus >= needed.cpus and held.gpus >= needed.gpus:
-            break
-        missing_gpus = share.gpus if held.gpus < needed.gpus else 0
-        missing_cpus = share.cpus if held.cpus < needed.cpus else 0
-        if missing_cpus or missing_gpus:
-            shares.append(Share(missing_cpus, missing_gpus))
+        lacking = Share(max(share.cpus - spare.cpus, 0), max(share.gpus - spare.gpus, 0))
+        spare = Share(max(spare.cpus - share.cpus, 0), max(spare.gpus - share.gpus, 0))
+        if lacking.resources:
+            shares.append(lacking)
     return shares
 
 

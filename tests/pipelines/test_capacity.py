@@ -73,9 +73,9 @@ shares = st.lists(st.builds(Share, st.sampled_from([0, 0.5, 1, 8]), st.sampled_f
 @given(shares, shares)
 def test_two_stages_ask_for_the_larger_need_and_not_the_sum(one, other):
     both = covering(one, other)
-    for kind, largest in (("cpus", 8), ("gpus", 1)):
+    for kind in ("cpus", "gpus"):
         first, second, asked = (sum(getattr(s, kind) for s in part) for part in (one, other, both))
-        assert max(first, second) <= asked < max(first, second) + largest
+        assert asked == max(first, second)
 
 
 def test_a_pool_keeps_to_cluster_gpus_given_alone():
