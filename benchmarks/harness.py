@@ -24,7 +24,8 @@ class Setting:
     store: Path  # kept between runs, so that features and models are made once
 
     def table(self, name: str) -> Path:
-        return next((self.data / name).glob("*.jsonl"))
+        file = "reviews.jsonl" if name in ("mvsa", "yelp-vistanet") else "photos.jsonl"
+        return self.data / name / file
 
     def rows(self, name: str) -> list[dict[str, Any]]:
         """With whole paths for their photos."""

@@ -26,7 +26,7 @@ from vistaray.pipelines.runtime.console import Stopwatch
 
 def _ours(setting: Setting) -> tuple[float, list[dict[str, Any]]]:
     result: Any = vistaray.tune(
-        "vistanet", setting.table("mvsa"), name="swept", storage=setting.store
+        "vistanet", setting.table("mvsa"), name="swept", fresh=True, storage=setting.store
     )
     print(result)
     return result.seconds["sweep"], result.trial_results
