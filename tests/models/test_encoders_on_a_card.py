@@ -18,6 +18,8 @@ from vistaray.models.encoders.specs import REGIONS, SENTENCES, WHOLE
 from vistaray.models.errors import VistarayError
 from vistaray.models.ragged import Ragged
 
+pytestmark = pytest.mark.slow
+
 SIZE = 64
 SHORT_AND_LONG = ["good", "the soup was cold", "zzz", "we will be back next week"]
 # The tiny encoders here would count as light, and so be left in float32.

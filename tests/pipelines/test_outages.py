@@ -24,6 +24,8 @@ from vistaray.pipelines.inputs.photos import UnreadableError
 from vistaray.pipelines.inputs.tables import Reading
 from vistaray.pipelines.storage import OutageError, outages, s3
 
+pytestmark = pytest.mark.slow
+
 FOR_EVER = 10**6
 
 

@@ -12,6 +12,8 @@ from tests.small_tables import PRESETS, Table, kernels_in_a_step, write_inputs
 from vistaray.models.devices import CPU, use_card_share
 from vistaray.pipelines.training.loop import Loop
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def inputs(tmp_path_factory):

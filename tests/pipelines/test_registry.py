@@ -216,6 +216,7 @@ def test_a_second_server_on_a_bucket_loses_nothing_of_the_first(bucket, tmp_path
     assert b"promotion" in storage.read_bytes(f"{bucket}/mlflow.db")
 
 
+@pytest.mark.slow
 def test_the_server_backs_up_and_restarts_and_its_outages_only_postpone_curves(
     older_database, bucket, tmp_path, monkeypatch
 ):
